@@ -1,4 +1,4 @@
-"""The Metal kernels' own source: on a GPU if there is one, and otherwise (marked `toolchain`) compiled as C++."""
+"""The Metal kernels' own source: on a GPU if there is one, and otherwise (marked `toolchain`) on the shim."""
 
 from functools import cache
 
