@@ -1,5 +1,6 @@
 """mlxmoe as users get it: installed outside the checkout."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+OLDEST_MACOS = "14.0"
+ZIG = "ziglang==0.17.1"  # clang with macOS's C headers; uv fetches it, as it is too large for the dev extra
 
 
 def run(*line, **options):
@@ -61,12 +64,47 @@ def test_without_a_compiler_it_installs_and_warns(checkout, olmoe, tmp_path):
 
 
 @pytest.mark.toolchain
-def test_the_dependencies_have_wheels_for_apple_silicon():
-    options = ["--python-platform", "aarch64-apple-darwin", "--python-version", "3.12", "--only-binary", ":all:"]
-    env = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
-    resolved = run("uv", "pip", "compile", "pyproject.toml", "--python", sys.executable, *options, cwd=ROOT, env=env)
-    assert "mlx-metal==" in resolved.stdout
-    assert "mlx-cpu" not in resolved.stdout
+def test_the_extension_builds_for_apple_silicon(checkout, tmp_path):
+    compiler = f"uv tool run --from {ZIG} python-zig cc -target aarch64-macos.{OLDEST_MACOS}"
+    # These replace this Python's flags, and setup.py adds its own. Python.h is still this machine's.
+    tools = {"CC": compiler, "CFLAGS": "-Wall -Werror", "LDSHARED": f"{compiler} -shared -undefined dynamic_lookup"}
+    log = run("uv", "build", "--wheel", "--python", sys.executable, cwd=checkout, env=os.environ | tools).stderr
+    shutil.unpack_archive(next(checkout.glob("dist/*.whl")), tmp_path / "wheel", "zip")
+    extension = tmp_path / "wheel/mlxmoe/kernels/native/_kernels.abi3.so"
+    assert extension.exists(), log  # it is optional, so the wheel builds without it
+
+    assert "Format: Mach-O arm64\n" in run("llvm-readobj", extension).stdout
+    assert "T _PyInit__kernels\n" in run("llvm-nm", "--extern-only", extension).stdout
+    # The linker has marked what it found in libSystem. The rest has to come from Python.
+    undefined = run("llvm-nm", "-m", "--undefined-only", extension).stdout.splitlines()
+    names = [line.split()[2].removeprefix("_") for line in undefined if not line.endswith("(from libSystem)")]
+    assert "PyModuleDef_Init" in names
+    assert not [name for name in names if not (name.startswith(("Py", "_Py")) and hasattr(ctypes.pythonapi, name))]
+
+
+def resolve_for_a_mac(python, *options, macos=OLDEST_MACOS):
+    target = ["--python", sys.executable, "--python-version", python, "--python-platform", "aarch64-apple-darwin"]
+    line = ["uv", "pip", "compile", "pyproject.toml", "--no-header", "--no-annotate", *target, *options]
+    pins = run(*line, cwd=ROOT, env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": macos}).stdout
+    return dict(pin.split("==") for pin in pins.split())
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("extra", [[], ["--extra", "serve"]], ids=["plain", "serve"])
+def test_the_dependencies_have_wheels_for_apple_silicon(python, extra):
+    wheels = resolve_for_a_mac(python, *extra, "--only-binary", ":all:")
+    assert "mlx-metal" in wheels
+    assert "mlx-cpu" not in wheels
+    assert ("uvicorn" in wheels) == bool(extra)
+    # Held to wheels, the resolver falls back on an older release, where a user's would compile the newest.
+    assert resolve_for_a_mac(python, *extra) == wheels
+
+
+@pytest.mark.toolchain
+def test_a_mac_that_is_too_old_has_no_wheels():
+    with pytest.raises(AssertionError, match="macosx_13_0_arm64"):
+        resolve_for_a_mac("3.12", "--only-binary", ":all:", macos="13.0")
 
 
 @pytest.mark.parametrize(
