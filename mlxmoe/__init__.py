@@ -3,6 +3,7 @@
 The names below are the public interface. They are imported on first use, because mlx-lm takes seconds to import.
 """
 
+import os
 import sys
 import threading
 from importlib import import_module
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from mlxmoe.options import check_options
     from mlxmoe.progress import Progress
     from mlxmoe.stats import Chunk, Stats
+
+# macOS unwires a model's weights after a second or two without GPU work, and the next reply would wait to wire them
+# again. MLX reads this when Metal starts.
+if sys.platform == "darwin":
+    os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -26,8 +26,8 @@ def load(source: Source, **options: Any) -> Model:
     """Open a Hub id, a folder or a file.
 
     Options: bits, expert_bits, experts, cache, memory, context, kv_bits, batch_size, conversations, io_threads,
-    direct_io, prefetch, warm_start, early_submit, threads, on_progress, backend, dtype, routers, head_density,
-    neuron_density.
+    direct_io, prefetch, warm_start, early_submit, low_priority_prefetch, keep_awake, large_command_buffers, compile,
+    tuned, threads, on_progress, backend, dtype, routers, head_density, neuron_density.
     Without `on_progress`, downloads, conversions and warnings are shown on standard error.
     Under `mlx.launch` it returns only on rank 0. The others serve their share of the experts, and end when it does.
     """

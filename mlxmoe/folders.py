@@ -19,5 +19,9 @@ def expert_usage() -> Path:
     return _folder(platformdirs.user_cache_path("mlxmoe"), "usage")
 
 
+def tunings() -> Path:
+    return _folder(platformdirs.user_data_path("mlxmoe"), "tuning")
+
+
 def benchmarks() -> Path:
     return _folder(platformdirs.user_data_path("mlxmoe"), "benchmarks")

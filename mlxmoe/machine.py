@@ -1,22 +1,43 @@
 """What this machine has, and what this process uses."""
 
 import os
+import platform
 import re
 import resource
 import sys
+import threading
 from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
 
 import mlx.core as mx
 import psutil
+
+from mlxmoe import macos
 
 STATUS = Path("/proc/self/status")
 # By the controller's name, in versions 2 and 1: the file with the limit, and the line with what cannot be reclaimed.
 CGROUP_FILES = {"": ("memory.max", r"^anon (\d+)"), "memory": ("memory.limit_in_bytes", r"^total_rss (\d+)")}
 
 
+class PressureLevel(IntEnum):
+    """As macOS numbers them."""
+
+    NORMAL = 1
+    WARNING = 2
+    CRITICAL = 4
+
+
 def has_gpu() -> bool:
     return mx.default_device().type == mx.gpu
+
+
+def chip() -> str:
+    if sys.platform == "darwin":
+        names = macos.sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode().splitlines()
+    else:
+        names = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return names[0].strip() if names else platform.machine()
 
 
 def usable_cores() -> int:
@@ -26,10 +47,44 @@ def usable_cores() -> int:
 
 def available_memory(for_gpu: bool) -> int:
     """Bytes that we could take now without making anything swap."""
-    limits = [psutil.virtual_memory().available, *_container_room()]
-    if for_gpu and (working_set := mx.device_info().get("max_recommended_working_set_size")):
-        limits.append(int(working_set) - mx.get_active_memory())
+    system = macos.available_memory() if sys.platform == "darwin" else psutil.virtual_memory().available
+    limits = [system, *_container_room()]
+    if for_gpu and (room := working_set_room()) is not None:
+        limits.append(room)
     return max(0, min(limits))
+
+
+def working_set() -> int | None:
+    """The bytes that Metal recommends that a process use at most. None without Metal."""
+    return _device_limit("max_recommended_working_set_size")
+
+
+def working_set_room() -> int | None:
+    return None if (whole := working_set()) is None else whole - mx.get_active_memory()
+
+
+def max_buffer_length() -> int | None:
+    """The bytes of the largest array that Metal can make."""
+    return _device_limit("max_buffer_length")
+
+
+def _device_limit(name: str) -> int | None:
+    return int(limit) if (limit := mx.device_info().get(name)) else None
+
+
+def memory_pressure() -> PressureLevel:
+    """Only macOS says. It refills its free pages by compressing and swapping, so they alone would not show it."""
+    level = macos.sysctl_number("kern.memorystatus_vm_pressure_level") if sys.platform == "darwin" else 0
+    return max((each for each in PressureLevel if each <= level), default=PressureLevel.NORMAL)
+
+
+def lower_disk_priority() -> None:
+    """Let the calling thread's reads wait for those of other threads."""
+    if sys.platform == "darwin":
+        macos.lower_disk_priority()
+    else:
+        with suppress(psutil.Error, OSError):  # a sandbox may forbid it
+            psutil.Process(threading.get_native_id()).ionice(psutil.IOPRIO_CLASS_BE, 7)
 
 
 def _container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

@@ -19,6 +19,10 @@ BITS = (2, 3, 4, 5, 6, 8)
 PLACEMENTS = ("auto", "mapped", "streamed")
 BACKENDS = ("auto", "mlx", "native")
 DTYPES = ("float32", "float16", "bfloat16")
+SWITCHES = (
+    "direct_io", "prefetch", "warm_start", "early_submit", "low_priority_prefetch", "keep_awake",
+    "large_command_buffers", "compile", "tuned",
+)  # fmt: skip
 PROMPT_FORMATS = ("chatml", "gemma", "gemma4", "glmv", "granite", "llama", "llama3", "mistral")
 
 
@@ -42,11 +46,16 @@ def check_names(given: Collection[str], known: Collection[str], what: str = "opt
 
 
 class _Options:
+    given: frozenset[str] = frozenset()  # the names of those that the user chose
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """None stands for an option's default."""
         check_names(keywords, [option.name for option in fields(cls)])  # type: ignore[arg-type]
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        given = {name: value for name, value in keywords.items() if value is not None}
+        options = cls(**given)
+        options.given = frozenset(given)
+        return options
 
     def _whole(self, name: str, least: int, most: float = math.inf) -> None:
         if getattr(self, name) is not None:
@@ -86,6 +95,11 @@ class LoadOptions(_Options):
     prefetch: bool = True
     warm_start: bool = True
     early_submit: bool = True
+    low_priority_prefetch: bool = True
+    keep_awake: bool = True
+    large_command_buffers: bool = True
+    compile: bool = True
+    tuned: bool = True
     threads: int | None = None
     on_progress: Report | None = None
     backend: str = "auto"
@@ -107,7 +121,7 @@ class LoadOptions(_Options):
         self._whole("io_threads", 1, 256)
         self._whole("threads", 1, 256)
         self._kind("on_progress", callable(self.on_progress), "a function")
-        for name in ("direct_io", "prefetch", "warm_start", "early_submit"):
+        for name in SWITCHES:
             self._kind(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("cache", "memory"):
             if getattr(self, name) is not None:

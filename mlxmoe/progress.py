@@ -11,12 +11,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Progress:
-    """One report. `done` and `total` count bytes; tokens in "prefill", prompts in "batch", and steps in "train".
+    """One report. `done` and `total` count bytes; tokens in "prefill", prompts in "batch", steps in "train",
+    and hundredths of the time in "tune".
 
     A "note" or a "warning" is only its message: something that was decided, or that the user should know.
     """
 
-    stage: Literal["download", "convert", "load", "prefill", "batch", "train", "note", "warning"]
+    stage: Literal["download", "convert", "load", "prefill", "batch", "train", "tune", "note", "warning"]
     message: str
     done: int = 0
     total: int = 0

@@ -54,6 +54,9 @@ class Stats:
     exchanges: int = 0  # since loading; each is an expert layer's work sent to the other ranks, and their results
     exchanged_bytes: int = 0  # both ways
 
+    # Of `expert_hits`, those that cost no read. One that was read ahead for its use is a hit, but not among these.
+    resident_hits: int = 0
+
 
 @dataclass(frozen=True)
 class Chunk:

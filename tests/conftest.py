@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from huggingface_hub import constants
 import mlxmoe
 from tests.support import tiny
 from tests.support.hub import Hub
+from tests.support.macos import standing_in
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -52,6 +54,14 @@ def folder(olmoe, tmp_path):
 def model(olmoe):
     with mlxmoe.load(olmoe, dtype="float32") as loaded:
         yield loaded
+
+
+@pytest.fixture
+def mac():
+    if sys.platform == "darwin":
+        pytest.skip("this is a real Mac")
+    with standing_in() as stand_in:
+        yield stand_in
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe import folders, machine
-from mlxmoe.formats.uncached import open_uncached
+from mlxmoe.formats.uncached import aligned_bytes, open_uncached
 
 # Far beyond any cache; and for a GPU, enough that the cost of submitting the work is lost in it.
 CPU_BYTES, GPU_BYTES = 512 << 20, 2 << 30
@@ -79,7 +79,8 @@ def _scratch_file(folder: Path) -> Iterator[Path]:
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".disk-speed-", buffering=0) as file:
         if keep_out := getattr(fcntl, "F_NOCACHE", None):
             fcntl.fcntl(file, keep_out, 1)
-        noise = os.urandom(READ_BYTES)  # which no file system can compress
+        noise = aligned_bytes(READ_BYTES).data  # or macOS would keep it in its cache after all
+        noise[:] = os.urandom(READ_BYTES)  # which no file system can compress
         for _ in range(SCRATCH_BYTES // READ_BYTES):
             file.write(noise)
         os.fsync(file)
@@ -90,10 +91,10 @@ def _random_reads(files: Sequence[Path]) -> float | None:
     with ExitStack() as opened:
         blocks: list[tuple[int, int]] = []
         for path in files:
-            if (file := open_uncached(path)) is None:
+            if (descriptor := open_uncached(path)) is None:
                 return None
-            opened.callback(os.close, file.descriptor)
-            blocks.append((file.descriptor, path.stat().st_size // READ_BYTES))
+            opened.callback(os.close, descriptor)
+            blocks.append((descriptor, path.stat().st_size // READ_BYTES))
         weights = [count for _, count in blocks]
 
         def read(buffer: memoryview) -> int:

@@ -1,11 +1,7 @@
 """What a result was measured on."""
 
 import platform
-import re
-import subprocess
-import sys
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -31,17 +27,8 @@ def published_bandwidth(chip: str, cores: int | None) -> float | None:
     return None if figure is None else figure * 1e9
 
 
-def _chip() -> str:
-    if sys.platform == "darwin":
-        asked = subprocess.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True)
-        names = asked.stdout.splitlines()
-    else:
-        names = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return names[0].strip() if names else platform.machine()
-
-
 def facts() -> dict[str, Any]:
-    chip = _chip()
+    chip = machine.chip()
     versions = {"mlxmoe": mlxmoe.__version__, **{name: version(name) for name in ("mlx", "mlx-lm")}}
     return {
         "chip": chip,

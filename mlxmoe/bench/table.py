@@ -23,7 +23,8 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "fastest_token_s": ("fastest ms", _milliseconds),
     "median_token_s": ("median ms", _milliseconds),
     "p99_token_s": ("p99 ms", _milliseconds),
-    "hit_rate": ("hits", "{:.1%}".format),
+    "resident_rate": ("in memory", "{:.1%}".format),
+    "hit_rate": ("or read ahead", "{:.1%}".format),
     "bytes_read": ("read", format_size),
     "peak_memory_bytes": ("peak", format_size),
 }

@@ -124,6 +124,7 @@ def _decode(times: list[float], first: Reading, end: Reading, start: Reading, ba
         hits, misses = after.expert_hits - before.expert_hits, after.expert_misses - before.expert_misses
         sample |= {
             "hit_rate": hits / max(1, hits + misses),
+            "resident_rate": (after.resident_hits - before.resident_hits) / max(1, hits + misses),
             "bytes_read": after.bytes_read - start.stats.bytes_read,
             "decode_read_bytes_s": (after.bytes_read - before.bytes_read) / seconds,
             "decode_reading_share": (after.read_s - before.read_s) / seconds,

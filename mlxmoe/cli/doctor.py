@@ -3,12 +3,12 @@
 import argparse
 import json
 import platform
-import subprocess
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
 
 import mlxmoe
+from mlxmoe import macos
 from mlxmoe.sizes import format_size
 
 
@@ -43,8 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_mac() -> None:
     """These would stop MLX from being imported at all."""
     if sys.platform == "darwin":
-        translated = subprocess.run(["/usr/sbin/sysctl", "-n", "sysctl.proc_translated"], capture_output=True).stdout
-        if translated.strip() == b"1":
+        if macos.sysctl_number("sysctl.proc_translated"):
             raise mlxmoe.Error("This is an x86 Python running under Rosetta. Install mlxmoe with an arm64 Python.")
         if int(platform.mac_ver()[0].split(".")[0]) < 14:
             raise mlxmoe.Error("MLX needs macOS 14 or later. Update it in System Settings.")
@@ -70,6 +69,7 @@ def _facts() -> dict[str, str]:
         "device": f"{mx.device_info().get('device_name', 'unknown')}, {'GPU' if machine.has_gpu() else 'no GPU'}",
         "cores": str(machine.usable_cores()),
         "memory": f"{format_size(machine.available_memory(for_gpu=True))} available",
+        "memory_pressure": machine.memory_pressure().name.lower(),
         "back_ends": ", ".join(backends),
         "instruction_set": problem or instruction_sets()[0],
         "exl3_on_mlx": f"converted, as its Metal kernel {no_exl3}" if no_exl3 else "as stored, by its Metal kernel",

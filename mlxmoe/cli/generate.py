@@ -103,8 +103,8 @@ def _summary(stats: Stats, finish_reason: str | None) -> str:
         f"peak memory: {format_size(stats.peak_memory_bytes)}",
     ]
     if stats.expert_misses:
-        hit_rate = stats.expert_hits / (stats.expert_hits + stats.expert_misses)
-        parts.append(f"experts: {hit_rate:.0%} hits, {format_size(stats.bytes_read)} read")
+        share = stats.resident_hits / (stats.expert_hits + stats.expert_misses)
+        parts.append(f"experts: {share:.0%} in memory, {format_size(stats.bytes_read)} read")
     if finish_reason == "length":
         is_full = stats.prompt_tokens + stats.generated_tokens >= stats.context_limit
         parts.append("cut short: the context is full" if is_full else "cut short by --max-tokens")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NoReturn
 
 import mlxmoe
-from mlxmoe.cli import bench, convert, doctor, generate, info, models, perplexity, ranks, serve, train_routers
+from mlxmoe.cli import bench, convert, doctor, generate, info, models, perplexity, ranks, serve, train_routers, tune
 from mlxmoe.ranks.launch import join
 
 COMMANDS = {
@@ -21,6 +21,7 @@ COMMANDS = {
     "models": models,
     "doctor": doctor,
     "bench": bench,
+    "tune": tune,
     "perplexity": perplexity,
     "train-routers": train_routers,
 }

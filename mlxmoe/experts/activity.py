@@ -27,6 +27,7 @@ class Routing:
 class Activity:
     def __init__(self, experts_per_layer: Sequence[int]) -> None:
         self.hits = self.misses = self.bytes_read = self.prefetches = self.wasted_prefetches = 0
+        self.resident_hits = 0  # those of the hits that were not read ahead for that same use
         self.read_s = 0.0
         self._counts = experts_per_layer
         self.states = np.full((len(experts_per_layer), max(experts_per_layer, default=0)), ON_DISK, np.uint8)
@@ -38,7 +39,9 @@ class Activity:
 
     def hit(self, layer: int, chosen: Host) -> None:
         """Count a layer's choices, [tokens, k], all of which were in memory."""
-        self.hits += len(np.unique(chosen)) if len(chosen) > 1 else chosen.size
+        count = len(np.unique(chosen)) if len(chosen) > 1 else chosen.size
+        self.hits += count
+        self.resident_hits += count
         self._firing[layer] = chosen[-1]
 
     def defer(self, layer: int, experts: mx.array) -> None:
@@ -46,8 +49,15 @@ class Activity:
         self._deferred.layers.append(layer)
         self._deferred.experts.append(experts)
 
-    def take_routing(self) -> Routing:
-        routing, self._deferred = self._deferred, Routing([], [])
+    @property
+    def deferred_count(self) -> int:
+        return len(self._deferred.layers)
+
+    def take_routing(self, start: int = 0) -> Routing:
+        """What has been deferred, but for the first `start` layers."""
+        layers, experts = self._deferred.layers, self._deferred.experts
+        routing = Routing(layers[start:], experts[start:])
+        del layers[start:], experts[start:]
         return routing
 
     def count(self, routing: Routing) -> None:

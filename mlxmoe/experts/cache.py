@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from mlxmoe.experts.activity import ON_DISK, Activity
 from mlxmoe.experts.errands import Load, Urgency
-from mlxmoe.experts.mapped import Layer
+from mlxmoe.experts.layers import Layer
 from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
 from mlxmoe.experts.reader import Reader
@@ -59,6 +59,14 @@ class ExpertCache:
         loads = [load for each in self.loads for load in each.values() if self.pools[load.layer] is self.pools[layer]]
         self.reader.drop(load for load in loads if load.urgency is not Urgency.DEMANDED)
         self.wait(loads, check)
+
+    def finish_reads(self) -> None:
+        self.wait([load for loads in self.loads for load in loads.values()], check=lambda: None)
+
+    def replace_reader(self, reader: Reader) -> None:
+        self.finish_reads()
+        self.reader.close()
+        self.reader = reader
 
     def warm(self, also_unused: bool) -> None:
         """Fill empty slots with the hottest experts, in the background."""

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
 
-from mlxmoe.formats.reading import Piece
+from mlxmoe.formats.reading import LONGEST_READ, Piece
 
-LONGEST_READ = 4 << 20  # bytes; longer ones would leave threads idle, and could not be called off
 MOST_PIECES = 256  # in one read; systems take 1,024
 
 

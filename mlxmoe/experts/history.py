@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxmoe import folders
 from mlxmoe.experts.policy import Usage
+from mlxmoe.formats.storage import write_atomically
 from mlxmoe.progress import Progress, Report
 
 FORMAT, VERSION = "mlxmoe-usage", 1
@@ -41,13 +42,7 @@ def recall(path: Path, usage: Usage, report: Report) -> None:
 
 def remember(path: Path, usage: Usage) -> None:
     rates = np.minimum(usage.rates[..., -1], 1).round(5).tolist()
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.{id(usage)}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            unfinished.write_text(json.dumps({"format": FORMAT, "version": VERSION, "rates": rates}))
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION, "rates": rates}))
     except OSError as error:
         warnings.warn(f"The next run will start cold, as {path} cannot be written: {error.strerror}.", stacklevel=1)

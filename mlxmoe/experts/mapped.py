@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import mlx.core as mx
 
 from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing
+from mlxmoe.experts.layers import Layer, by_product, joined_shape
 from mlxmoe.formats.checkpoint import Matrix
-from mlxmoe.formats.files import Files
+from mlxmoe.formats.files import Files, can_share
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor
 from mlxmoe.kernels.dtypes import Host, to_host
 from mlxmoe.kernels.interface import ExpertKernel, Weights
 
-Layer = Sequence[Matrix]  # an expert layer's projections
 Predict = Callable[[], mx.array | None]  # the next layer's likely experts, [..., k], if they can be told
 
 
@@ -34,24 +34,44 @@ class MappedWeights:
         return to_host(self._files.load(part))  # never experts: such a layout has been converted
 
     def as_arrays(self) -> Mapping[str, mx.array]:
-        arrays = {}
-        for name, part in self._parts.items():
-            shared = self._files.share(part) if isinstance(part, Stored) and self._may_map else None
-            self.was_copied |= shared is None
-            arrays[name] = self._files.load(part) if shared is None else shared
-        return arrays
+        shared = {name: self._files.share(part) if self._may_map else None for name, part in self._parts.items()}
+        copied = self._files.load_all({name: part for name, part in self._parts.items() if shared[name] is None})
+        self.was_copied |= bool(copied)
+        return {name: copied[name] if array is None else array for name, array in shared.items()}
 
     def watch(self, on_move: Callable[[int, Mapping[str, Host]], None]) -> None:
         """They never move."""
 
 
+class JoinedWeights(MappedWeights):
+    """Up and gate as one stack, for when they have to be copied anyway. Only the mlx back end takes it."""
+
+    def __init__(self, files: Files, matrices: Sequence[Matrix]) -> None:
+        super().__init__(files, matrices[0])
+        self._matrices, self.shape, self.was_copied = matrices, joined_shape(matrices), True
+
+    def as_arrays(self) -> Mapping[str, mx.array]:
+        in_turn = {name: Stored.interleaved([each.parts[name] for each in self._matrices]) for name in self._parts}  # type: ignore[misc]
+        parts = self.encoding.parts(self.shape)
+        arrays = {name: array.reshape(parts[name][1]) for name, array in self._files.load_all(in_turn).items()}
+        mx.eval(arrays)
+        return arrays
+
+
+def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights]:
+    # Scales are about a ninth of the bytes, so copying those is no reason to copy the rest.
+    is_copied = is_lazy and not all(can_share(matrix.parts.get("weight")) for matrix in layer[:-1])
+    products = by_product(layer, may_join=is_copied)
+    return [JoinedWeights(files, each) if len(each) > 1 else MappedWeights(files, each[0]) for each in products]
+
+
 class MappedStore:
     reads_back = False
 
-    def __init__(self, files: Files, layers: Sequence[Layer], activity: Activity) -> None:
+    def __init__(self, files: Files, layers: Sequence[Layer], activity: Activity, is_lazy: bool) -> None:
         self._activity = activity
         activity.states[:] = IN_MEMORY
-        self._weights = [[MappedWeights(files, matrix) for matrix in layer] for layer in layers]
+        self._weights = [_weights_of(files, layer, is_lazy) for layer in layers]
 
     @property
     def was_copied(self) -> bool:

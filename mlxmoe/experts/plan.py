@@ -1,6 +1,7 @@
 """Shares out memory between the weights, the experts and the key/value cache, before anything is loaded."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from mlxmoe.errors import CapacityError, OptionError
 from mlxmoe.options import LoadOptions
@@ -17,6 +18,12 @@ CHUNK = 512  # tokens computed at once
 LONGEST_CHUNK = 4096
 CHUNK_SHARE = 1 / 8  # of a pool's size, for longer chunks: each chunk reads nearly every expert
 
+# On a GPU each chunk is as long as the memory that is free at that moment allows.
+GPU_CHUNKS = (64, 128, 256, *range(CHUNK, 8192 + 1, CHUNK))
+LONGEST_MAPPED_CHUNK = 2048  # a longer one gains little, and takes longer to cancel
+FREE_SHARE = 1 / 2  # of the room that the key/value caches have not yet taken
+LOAN_SHARE = 1 / 2  # of the pool
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -30,6 +37,21 @@ class Footprint:
     trained_context: int | None  # tokens
     working_per_token: int = 0  # of a longer chunk
     longest_chunk: int = CHUNK  # tokens
+    on_gpu: bool = False
+    freed_buffers: int = 0  # that MLX may keep, to use again
+    gathered: int = 0  # experts that a prefill copies out of a pool
+    read_buffer: int = 0  # of each reading thread
+    # What a prefill holds where attention is not one fused kernel: for each query and key, and for each key.
+    score_bytes: int = 0
+    expanded_key_bytes: int = 0
+
+    def attention_bytes(self, queries: int, keys: int) -> int:
+        return (self.score_bytes * queries + self.expanded_key_bytes) * keys
+
+    @property
+    def per_token(self) -> int:
+        """Of context: its keys and values, and its scores in the shortest chunk."""
+        return self.kv_per_token + self.attention_bytes(GPU_CHUNKS[0] if self.on_gpu else CHUNK, 1)
 
 
 @dataclass(frozen=True)
@@ -38,15 +60,15 @@ class Memory:
 
     available: int
     in_use: int = 0  # by this process
+    working_set: int | None = None  # what is left of Metal's
 
 
 @dataclass(frozen=True)
 class Plan:
+    needs: Footprint
     placement: str
-    shared_bytes: int
     expert_bytes: int  # in memory
     working_bytes: int
-    kv_per_token: int
     kv_tokens: int  # all caches together
     context: int  # one sequence
     context_reason: str
@@ -54,24 +76,82 @@ class Plan:
     exceeds_memory: bool  # so the system's file cache could only hold a second copy of some experts
     experts_summary: str
     summary: str
+    warning: str = ""
+    lent_bytes: int = 0  # that the pool has given up for a long prefill
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.needs.shared
+
+    @property
+    def kv_per_token(self) -> int:
+        return self.needs.kv_per_token
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All but the context."""
+        return self.shared_bytes + self.expert_bytes + self.lent_bytes + self.working_bytes
 
     @property
     def total_bytes(self) -> int:
-        return self.shared_bytes + self.expert_bytes + self.working_bytes + self.kv_per_token * self.context
+        return self.fixed_bytes + self.needs.per_token * self.context
+
+    def next_chunk(self, position: int, tokens_held: int) -> int:
+        """The tokens that a prefill may compute at once after `position`, while all caches hold `tokens_held`."""
+        needs = self.needs
+        if not needs.on_gpu:
+            return self.chunk
+        free = self.kv_tokens * needs.per_token - tokens_held * needs.kv_per_token
+        room = FREE_SHARE * free + (self.chunk - CHUNK) * needs.working_per_token + self.lent_bytes
+
+        def fits(tokens: int) -> bool:
+            activations = max(0, tokens - CHUNK) * needs.working_per_token + tokens * needs.kv_per_token
+            is_allowed = tokens <= LONGEST_MAPPED_CHUNK or self.expert_bytes < needs.experts
+            return is_allowed and activations + needs.attention_bytes(tokens, position + tokens) <= room
+
+        return max(filter(fits, GPU_CHUNKS), default=GPU_CHUNKS[0])
+
+    def with_loan(self, position: int, tokens_held: int, remaining: int) -> "Plan":
+        """The plan in which the pool pays for longer chunks, if the rest of a prompt would then read less."""
+        loan = min(int(self.expert_bytes * LOAN_SHARE), self.expert_bytes - self.needs.smallest_cache)
+        if self.lent_bytes or self.placement != "streamed" or not self.needs.on_gpu:
+            return self
+        lent = replace(self, expert_bytes=self.expert_bytes - loan, lent_bytes=loan)
+
+        def reads(plan: Plan) -> int:
+            chunks = math.ceil(remaining / plan.next_chunk(position, tokens_held))
+            return chunks * (plan.needs.experts - plan.expert_bytes)
+
+        refills = lent.expert_bytes + self.expert_bytes  # the pool is made anew, twice
+        return lent if reads(lent) + refills < reads(self) else self
+
+    def without_loan(self) -> "Plan":
+        return replace(self, expert_bytes=self.expert_bytes + self.lent_bytes, lent_bytes=0)
 
 
 def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
-    fixed = needs.shared + needs.working
-    room = system_room = int(memory.available * (1 - SPARE_SHARE)) - fixed  # for experts and the key/value cache
-    if options.memory is not None:
-        room = min(room, int(options.memory * (1 - ERROR_SHARE)) - memory.in_use - fixed)
-    is_capped = room < system_room
+    working = needs.working + needs.freed_buffers
     limits = {"the length that the model was trained for": needs.trained_context, "the context option": options.context}
     cap = min((limit for limit in limits.values() if limit), default=2**31)
-    reserved = needs.kv_per_token * (cap if options.context else min(cap, RESERVED_TOKENS))
-    least = reserved if options.context else needs.kv_per_token * min(cap, LEAST_TOKENS)
+    reserved = needs.per_token * (cap if options.context else min(cap, RESERVED_TOKENS))
+    least = reserved if options.context else needs.per_token * min(cap, LEAST_TOKENS)
 
-    placement = _placement(needs, options, fits=needs.experts + reserved <= room)
+    system, warning = int(memory.available * (1 - SPARE_SHARE)), ""
+    capped = math.inf if options.memory is None else int(options.memory * (1 - ERROR_SHARE)) - memory.in_use
+    whole = needs.shared + working + needs.experts
+    # macOS finds more memory than any estimate by compressing other programs', so the user may insist.
+    if options.experts == "mapped" and memory.working_set and system < min(capped, whole + reserved):
+        system = max(system, min(memory.working_set, whole + reserved))
+        warning = (
+            f"The mapped model takes {format_size(whole)}, and {format_size(memory.available)} of memory is available. "
+            "Other programs may be compressed or swapped to make room; streaming the experts would spare them."
+        )
+    is_capped, total = capped < system, int(min(capped, system))
+
+    placement = _placement(needs, options, fits=whole + reserved <= total)
+    if placement == "streamed":  # half as many threads again read ahead
+        working += needs.gathered + needs.read_buffer * math.ceil(1.5 * options.io_threads)
+    room, system_room = (each - needs.shared - working for each in (total, system))  # for experts and the context
     reserved = max(least, min(reserved, int(RESERVED_SHARE * room)))
     if placement == "mapped" or not needs.experts:
         in_memory = needs.experts
@@ -82,11 +162,11 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     else:
         in_memory = min(needs.experts, options.cache)
     if in_memory + least > room:
-        raise _does_not_fit(needs, options, placement, in_memory, least, memory, is_capped)
+        raise _does_not_fit(replace(needs, working=working), options, placement, in_memory, least, memory, is_capped)
 
     spare = min(in_memory * CHUNK_SHARE, room - in_memory - reserved) if in_memory < needs.experts else 0
     chunk, chunk_bytes = _longer_chunk(needs, spare)
-    kv_tokens = (room - in_memory - chunk_bytes) // max(1, needs.kv_per_token)
+    kv_tokens = (room - in_memory - chunk_bytes) // max(1, needs.per_token)
     limits["the memory option" if is_capped else "the memory available"] = kv_tokens
     reason, context = min(((name, limit) for name, limit in limits.items() if limit), key=lambda pair: pair[1])
     if not needs.experts:
@@ -97,11 +177,10 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         where = f"Experts ({format_size(needs.experts)}) are streamed through a cache of {format_size(in_memory)}"
     where += f"; {_limit(options, memory, is_capped)}"
     return Plan(
+        needs=needs,
         placement=placement,
-        shared_bytes=needs.shared,
         expert_bytes=in_memory,
-        working_bytes=needs.working + chunk_bytes,
-        kv_per_token=needs.kv_per_token,
+        working_bytes=working + chunk_bytes,
         kv_tokens=kv_tokens,
         context=context,
         context_reason=reason,
@@ -109,6 +188,7 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         exceeds_memory=needs.experts + in_memory > room,
         experts_summary=where,
         summary=f"{where}, and the context is {context:,} tokens.",
+        warning=warning,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from mlxmoe import machine
 from mlxmoe.experts.activity import IN_MEMORY, ON_DISK, READING, Activity
 from mlxmoe.experts.errands import Errand, Load, Urgency, plan_errands
 from mlxmoe.formats.reading import Piece, PieceReader
@@ -20,8 +21,9 @@ class Reader:
     Its methods are for the engine's thread.
     """
 
-    def __init__(self, source: PieceReader, threads: int, activity: Activity) -> None:
-        self._source, self._activity, self._count = source, activity, threads
+    def __init__(self, source: PieceReader, threads: int, activity: Activity, low_priority: bool = True) -> None:
+        """`low_priority` is for the guesses."""
+        self._source, self._activity, self._count, self._low_priority = source, activity, threads, low_priority
         self._guessers = (threads + 1) // 2  # a wrong guess cannot be called off once it has begun
         self._demands: SimpleQueue[Errand | None] = SimpleQueue()
         self._guesses: dict[Urgency, deque[Errand]] = {Urgency.PREDICTED: deque(), Urgency.WARMING: deque()}
@@ -98,6 +100,8 @@ class Reader:
             self._carry_out(read, was_demanded=True)
 
     def _serve_guesses(self) -> None:
+        if self._low_priority:
+            machine.lower_disk_priority()
         while self._chances.get():
             while read := self._next_guess():
                 self._carry_out(read, was_demanded=False)

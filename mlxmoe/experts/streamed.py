@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import mlx.core as mx
 import numpy as np
 
+from mlxmoe import machine
 from mlxmoe.experts.activity import Activity, Routing, by_token
 from mlxmoe.experts.cache import NONE, ExpertCache
 from mlxmoe.experts.errands import Load, Urgency
+from mlxmoe.experts.keep_awake import KeepAwake
 from mlxmoe.experts.mapped import Predict
 from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
@@ -28,25 +30,30 @@ class StreamedStore:
     def __init__(
         self, cache: ExpertCache, usage: Usage, activity: Activity, options: LoadOptions, current: Pass, is_lazy: bool
     ) -> None:
-        self._cache, self._usage, self._activity, self._pass = cache, usage, activity, current
-        self._early_submit, self._is_lazy = options.early_submit, is_lazy
-        self._prefetches, self._prefetcher = options.prefetch, Prefetcher()
+        self.cache, self._usage, self._activity, self._pass = cache, usage, activity, current
+        self._is_lazy, self._prefetcher, self._awake = is_lazy, Prefetcher(), KeepAwake()
+        self.configure(options)
         self._windows = list(map(_window, cache.pools))
         # Layers stop reading back only once they are whole, so a GPU gains from filling a pool that has the room.
         self._fills_up = is_lazy and options.prefetch and all(pool.holds_all for pool in cache.pools)
         self._guesses: dict[int, list[Load]] = {}  # by layer
         self._pending: list[mx.array] = []  # results whose graphs may still read slots
 
+    def configure(self, options: LoadOptions) -> None:
+        self._early_submit, self._prefetches = options.early_submit, options.prefetch
+        self._keeps_awake = options.keep_awake and self._is_lazy and machine.has_gpu()
+        self._awake.stop()
+
     @property
     def reads_back(self) -> bool:
-        return any(self._cache.absent)
+        return any(self.cache.absent)
 
     def weights(self, layer: int) -> Sequence[Weights]:
-        return self._cache.pools[layer].projections
+        return self.cache.pools[layer].projections
 
     def wants_prediction(self, layer: int) -> bool:
         """Whether `waves` would like to know what the layer after this one will choose."""
-        is_partial = layer + 1 < self._usage.layers and self._cache.absent[layer + 1] > 0
+        is_partial = layer + 1 < self._usage.layers and self.cache.absent[layer + 1] > 0
         return self._prefetches and is_partial and self._prefetcher.is_worth_predicting()
 
     def waves(self, layer: int, chosen: Host, predicted: Host | None) -> Iterator[Host]:
@@ -55,14 +62,18 @@ class StreamedStore:
         Each expert is read at most once, however many tokens want it and however small the pool is.
         `predicted` is the next layer's likely choices.
         """
-        cache, window = self._cache, self._windows[layer]
+        cache, window = self.cache, self._windows[layer]
         wanted = self._note(layer, chosen)
+        guessed = {load.expert for load in self._guesses.get(layer, ())}
         coming = self._sort_out_guesses(layer, wanted)
         slots = cache.slot_of[layer]
         here = [expert for expert in wanted if slots[expert] != NONE]
         missing = [e for e in wanted if slots[e] == NONE and e not in cache.loads[layer]]
         self._activity.hits += len(wanted) - len(missing)
         self._activity.misses += len(missing)
+        self._activity.resident_hits += len(here) - len(guessed.intersection(here))
+        if self._keeps_awake and self._pass.is_decoding:
+            self._awake.touch()
 
         while here or coming or missing:
             self._pass.check()
@@ -87,7 +98,7 @@ class StreamedStore:
     def _note(self, layer: int, chosen: Host) -> list[int]:
         """Learn from a layer's choices, and return the experts among them."""
         self._usage.record(layer, chosen)
-        self._cache.pools[layer].policy.was_used(layer)
+        self.cache.pools[layer].policy.was_used(layer)
         self._activity.fire(layer, chosen[-1])
         wanted = _distinct(chosen[0]) if len(chosen) == 1 else np.unique(chosen).tolist()
         self._prefetcher.score(layer, wanted)
@@ -95,7 +106,7 @@ class StreamedStore:
 
     def _sort_out_guesses(self, layer: int, wanted: list[int]) -> list[Load]:
         """Call off the wrong ones, and return the loads under way that this layer wants."""
-        cache = self._cache
+        cache = self.cache
         if guesses := self._guesses.pop(layer, None):
             wrong = [load for load in guesses if load.expert not in wanted]
             cache.reader.drop(wrong)
@@ -118,11 +129,11 @@ class StreamedStore:
         if self._pending:
             mx.eval(self._pending)
             self._pending.clear()
-        return self._cache.start(layer, experts, urgency, now, keep)
+        return self.cache.start(layer, experts, urgency, now, keep)
 
     def _prefetch(self, now: int, predicted: Host, keep: set[ExpertId]) -> None:
         layer = now + 1
-        slots, loads = self._cache.slot_of[layer], self._cache.loads[layer]
+        slots, loads = self.cache.slot_of[layer], self.cache.loads[layer]
         likely = _distinct(predicted[0]) if len(predicted) == 1 else _commonest_first(predicted)
         experts = [expert for expert in likely if slots[expert] == NONE and expert not in loads]
         if len(predicted) == 1:  # many tokens together are seldom wrong about an expert
@@ -132,11 +143,11 @@ class StreamedStore:
             self._guesses[layer] = self._start(layer, experts[: self._windows[layer]], Urgency.PREDICTED, now, keep)
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
-        if self._is_lazy and not self._cache.absent[layer] and experts.size < SORT_FROM:
+        if self._is_lazy and not self.cache.absent[layer] and experts.size < SORT_FROM:
             # Nothing can be missing, so nothing is read back. A prefill still asks, to reach a faster kernel.
             self._activity.defer(layer, experts)
-            y = kernel(x, experts, mx.array(self._cache.slot_of[layer], mx.uint32)[experts])
-            if not self._cache.pools[layer].holds_all:  # or none of its slots is ever refilled
+            y = kernel(x, experts, mx.array(self.cache.slot_of[layer], mx.uint32)[experts])
+            if not self.cache.pools[layer].holds_all:  # or none of its slots is ever refilled
                 self._pending.append(y)
             return y
 
@@ -174,18 +185,19 @@ class StreamedStore:
         self._activity.count(routing)
         for layer, experts in zip(routing.layers, routing.experts, strict=True):
             self._usage.record(layer, by_token(experts))
-            self._cache.pools[layer].policy.was_used(layer)
+            self.cache.pools[layer].policy.was_used(layer)
         if self._fills_up:
             self._fills_up = False
-            self._cache.warm(also_unused=True)
-        self._cache.settle()
+            self.cache.warm(also_unused=True)
+        self.cache.settle()
 
     def warm(self) -> None:
         if self._prefetches:
-            self._cache.warm(also_unused=False)
+            self.cache.warm(also_unused=False)
 
     def close(self) -> None:
-        self._cache.close()
+        self._awake.close()
+        self.cache.close()
         self._pending.clear()
         self._guesses.clear()
 

@@ -85,14 +85,14 @@ def _restore_older_keys(config: Config) -> None:
         config.setdefault("full_attention_interval", kinds.index("full_attention") + 1)
 
 
-def _first_count(config: Config, *keys: str) -> int | None:
+def first_count(config: Config, *keys: str) -> int | None:
     values = (section.get(key) for section in _sections(config) for key in keys)
     return next((int(value) for value in values if value is not None and is_whole(value) and value > 0), None)
 
 
 def trained_context(config: Config) -> int | None:
     """None for models that state no limit, such as recurrent ones."""
-    stated = _first_count(config, "max_position_embeddings", "max_seq_len", "n_positions", "seq_length", "n_ctx")
+    stated = first_count(config, "max_position_embeddings", "max_seq_len", "n_positions", "seq_length", "n_ctx")
     scaling = _sections(config)[0].get("rope_scaling")
     if stated and isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":
         # Users switch YaRN on without raising the stated length.

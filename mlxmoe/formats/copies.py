@@ -15,7 +15,7 @@ from mlxmoe.formats.exl3.reader import is_exl3
 from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source, local_path, locate, open_checkpoint
+from mlxmoe.formats.source import Source, local_path, locate, name_of, open_checkpoint
 from mlxmoe.formats.storage import publish, staging
 from mlxmoe.progress import Progress, Report
 
@@ -84,7 +84,7 @@ def _check_destination(destination: Path, source: Path | None, overwrite: bool) 
 
 
 def _record(source: Source, location: Path, recipe: Recipe) -> Config:
-    name = str(location.resolve()) if local_path(source) else str(source)
+    name = name_of(source)
     return {"format_version": FORMAT_VERSION, "source": name, **asdict(recipe), "fingerprint": _fingerprint(location)}
 
 

@@ -2,10 +2,11 @@
 
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeGuard
 
 import mlx.core as mx
 import numpy as np
@@ -14,11 +15,13 @@ from numpy.lib.stride_tricks import as_strided
 from mlxmoe import machine
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.tensors import Ragged, Region, Stored, Tensor
-from mlxmoe.kernels.dtypes import Host, allocate, mlx_type, numpy_type
+from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, numpy_type, to_host
 
 MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB or more
 GPU_ALIGNMENT = 16  # bytes; enough for any vector type that Metal's kernels load
-PAGE = mmap.PAGESIZE
+LOAD_THREADS = 8
+LOAD_READ = 2 << 20  # bytes
+LEAST_SHARE = 512 << 10  # bytes that are worth starting a thread for
 
 
 class Files:
@@ -60,35 +63,47 @@ class Files:
         if not region.is_packed:
             into[...] = region.within(span, region.offset)
 
-    def _fill(self, tensor: Stored, into: Host) -> None:
-        start = 0
-        for region in tensor.regions:
-            piece = into[start : start + region.shape[0]] if region.shape else into
-            start += len(piece) if region.shape else 0
-            if region.is_packed or len(region.shape) < 3:
-                self._read(region, piece)
-            else:  # an expert at a time, so that the gaps between them are not read
-                for member, target in zip(Stored((region,)).members, piece, strict=True):
-                    self._read(member, target)
+    def _fill(self, targets: Iterable[tuple[Stored, Host]]) -> None:
+        """On several threads, as one cannot keep an SSD busy."""
+        reads = [read for tensor, into in targets for read in _reads(tensor, into)]
+        threads = min(LOAD_THREADS, len(reads), sum(into.nbytes for _, into in reads) // LEAST_SHARE)
+
+        def read_all(share: Iterable[tuple[Region, Host]]) -> None:
+            for region, into in share:
+                self._read(region, into)
+
+        if threads < 2:
+            return read_all(reads)
+        with ThreadPoolExecutor(threads, "mlxmoe-loader") as pool:
+            list(pool.map(read_all, [reads[first::threads] for first in range(threads)]))
 
     def copy(self, tensor: Stored) -> Host:
         values = np.empty(tensor.shape, numpy_type(tensor.dtype))
-        self._fill(tensor, values)
+        self._fill([(tensor, values)])
         return values
 
     def load(self, tensor: Tensor) -> mx.array:
-        """The tensor as an evaluated array, read straight into MLX's memory."""
-        if isinstance(tensor, mx.array):
-            array = mx.contiguous(tensor)
-            mx.eval(array)
-            return array
-        array, view = allocate(tensor.shape, tensor.dtype)
-        if isinstance(tensor, Stored):
-            self._fill(tensor, view)
-            return array
-        for member, row in zip(tensor.members, view, strict=True):
-            row[: member.shape[0]] = self.copy(Stored((member,))) if isinstance(member, Region) else member
-        return array
+        return self.load_all({"": tensor})[""]
+
+    def load_all(self, tensors: Mapping[str, Tensor]) -> dict[str, mx.array]:
+        """The tensors as evaluated arrays, read straight into MLX's memory, with one wait for the device."""
+        arrays = {
+            name: mx.contiguous(each) if isinstance(each, mx.array) else mx.zeros(each.shape, mlx_type(each.dtype))
+            for name, each in tensors.items()
+        }
+        mx.eval(arrays)
+        targets = []
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Stored):
+                targets.append((tensor, to_host(arrays[name])))
+            elif isinstance(tensor, Ragged):
+                for member, row in zip(tensor.members, to_host(arrays[name]), strict=True):
+                    if isinstance(member, Region):
+                        targets.append((Stored((member,)), row[: member.shape[0]]))
+                    else:
+                        row[: member.shape[0]] = member
+        self._fill(targets)
+        return arrays
 
     def member(self, tensor: Stored | Ragged, index: int) -> Host:
         """One of a stack, where it lies."""
@@ -107,7 +122,9 @@ class Files:
     def touch(self, tensor: Stored | Ragged) -> None:
         """Bring its mapped pages in now, in order, which is several times faster than as tokens happen to ask."""
         for region in tensor.regions:
-            np.frombuffer(self._mapping(region.path), np.uint8)[region.offset : region.end : PAGE].max(initial=0)
+            np.frombuffer(self._mapping(region.path), np.uint8)[region.offset : region.end : mmap.PAGESIZE].max(
+                initial=0
+            )
 
     def let_pages_go(self) -> None:
         """Take mapped pages out of this process's memory. Those that are used again come back."""
@@ -118,14 +135,12 @@ class Files:
         """The region where it lies, in a memory map."""
         return region.within(np.frombuffer(self._mapping(region.path), np.uint8))
 
-    def share(self, tensor: Stored) -> mx.array | None:
+    def share(self, tensor: Tensor) -> mx.array | None:
         """The tensor as an MLX array over the memory map, or None if the GPU cannot read it there."""
-        region = tensor.regions[0]
-        start, end = region.offset // PAGE * PAGE, -(-region.end // PAGE) * PAGE  # Metal takes whole pages
-        element = numpy_type(region.dtype)
-        fits_a_dimension = (end - start) // element.itemsize < 2**31
-        if len(tensor.regions) > 1 or not region.is_packed or region.offset % GPU_ALIGNMENT or not fits_a_dimension:
+        if not can_share(tensor):
             return None
+        region = tensor.regions[0]
+        (start, end), element = _pages_of(region), numpy_type(region.dtype)
         mapping = self._mapping(region.path)
         # The last page may run past the end of the file, where the system maps zeros.
         pages = as_strided(
@@ -141,6 +156,38 @@ class Files:
         array = whole[first:last].view(mlx_type(region.dtype)).reshape(region.shape)
         mx.eval(array)
         return array
+
+
+def _reads(tensor: Stored, into: Host) -> Iterator[tuple[Region, Host]]:
+    """The tensor in parts that can be read at once, each with its place."""
+    start = 0
+    for region in tensor.regions:
+        place = into[start : start + region.shape[0]] if region.shape else into
+        start += len(place) if region.shape else 0
+        if region.is_packed:
+            span = place.reshape(-1, copy=False).view(np.uint8)
+            for at in range(0, len(span), LOAD_READ):
+                part = span[at : at + LOAD_READ]
+                yield Region(region.path, region.offset + at, "uint8", part.shape, part.strides), part
+        elif len(region.shape) < 3:
+            yield region, place
+        else:  # an expert at a time, so that the gaps between them are not read
+            yield from zip(Stored((region,)).members, place, strict=True)
+
+
+def _pages_of(region: Region) -> tuple[int, int]:
+    """Metal takes whole pages."""
+    return region.offset - region.offset % mmap.PAGESIZE, region.end + -region.end % mmap.PAGESIZE
+
+
+def can_share(tensor: Tensor | None) -> TypeGuard[Stored]:
+    """Whether the GPU can read it where it lies."""
+    if not isinstance(tensor, Stored) or len(tensor.regions) > 1:
+        return False
+    region = tensor.regions[0]
+    start, end = _pages_of(region)
+    fits_a_dimension = (end - start) // itemsize(region.dtype) < 2**31
+    return region.is_packed and region.offset % GPU_ALIGNMENT == 0 and fits_a_dimension
 
 
 def prefer_large_pages(memory: mmap.mmap) -> None:

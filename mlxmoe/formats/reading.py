@@ -1,17 +1,19 @@
 """Reads pieces of a checkpoint's files while a model runs: merged where they adjoin, and uncached if asked."""
 
+import mmap
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.files import Files, read_fully
 from mlxmoe.formats.tensors import Region
-from mlxmoe.formats.uncached import open_uncached
+from mlxmoe.formats.uncached import aligned_bytes, open_uncached
 from mlxmoe.kernels.dtypes import Host
+
+LONGEST_READ = 4 << 20  # bytes; longer ones would leave threads idle, and could not be called off
 
 
 class Piece(NamedTuple):
@@ -40,11 +42,12 @@ class PieceReader:
     def __init__(self, files: Files, paths: Iterable[Path], direct: bool) -> None:
         self._files = files
         opened = {path: open_uncached(path) if direct else None for path in paths}
-        self._uncached = {path: found.descriptor for path, found in opened.items() if found}
+        self._uncached = {path: found for path, found in opened.items() if found is not None}
         self._descriptors = {path: self._uncached.get(path, files.descriptor(path)) for path in opened}
-        self.refused = [path for path, found in opened.items() if direct and not found]
+        self.refused = [path for path, found in opened.items() if direct and found is None]
         self.is_direct = bool(self._uncached)
-        self.block = max((found.block for found in opened.values() if found), default=1)
+        self.block = mmap.PAGESIZE if self.is_direct else 1
+        self._each_thread = threading.local()
 
     def read(self, pieces: Sequence[Piece]) -> int:
         """Read pieces of which each continues the one before, and return the bytes that they cover."""
@@ -62,12 +65,21 @@ class PieceReader:
                 if skip:
                     pieces[n].into[:block] = pieces[n - 1].into[-block:]
         else:
-            spare = np.empty(end - start + 2 * block, np.uint8)
-            span = spare[-spare.ctypes.data % block :][: end - start + -end % block]
+            span = self._buffer(end - start + -end % block)
             read_fully(first.path, descriptor, [span.data], start, end, block)
             for piece in pieces:
                 piece.into[...] = piece.layout.within(span, start)  # type: ignore[union-attr]
         return end - first.start
+
+    def _buffer(self, size: int) -> Host:
+        """Each thread keeps its own, as the system would have to map and clear a new one for every read."""
+        usual = LONGEST_READ + 2 * self.block
+        if size > usual:
+            return aligned_bytes(size)
+        if not hasattr(self._each_thread, "buffer"):
+            self._each_thread.buffer = aligned_bytes(usual)
+        buffer: Host = self._each_thread.buffer
+        return buffer[:size]
 
     def check_unchanged(self, runs: Iterable[Sequence[Piece]]) -> None:
         """A write marks a file before it lands, so looking after the reads misses none."""

@@ -44,6 +44,11 @@ def local_path(source: Source) -> Path | None:
     return found if isinstance(found := resolve(source), Path) else None
 
 
+def name_of(source: Source) -> str:
+    """The same for every way of writing a path."""
+    return str(path.resolve()) if (path := local_path(source)) else str(source)
+
+
 def locate(source: Source, report: Report) -> Path:
     found = resolve(source)
     return found if isinstance(found, Path) else hub.fetch_model(found, report)

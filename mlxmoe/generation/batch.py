@@ -83,12 +83,12 @@ class Batch:
         return self._last_read
 
     def _prefill(self, reply: Reply, is_shared: bool) -> None:
-        most = self._engine.plan.chunk // (SLICES if is_shared else 1)
+        most = self._engine.plan.chunk // SLICES
         with self._ending_on_failure([reply]):
             if reply.cache is None:
                 reply.start()
                 self._relieve_memory()
-            self._prefilled += reply.prefill(most) if reply.is_reading else 1
+            self._prefilled += reply.prefill(most if is_shared else None) if reply.is_reading else 1
         if self._prefilled >= most or not is_shared:
             self._prefilled, self._steps_owed = 0, STEPS_PER_SLICE if is_shared else 0
 

@@ -58,7 +58,7 @@ class Decoding:
             rows = [logits] if len(replies) == 1 else [logits[row : row + 1] for row in range(len(replies))]
             picks = [reply.sample(row) for reply, row in zip(replies, rows, strict=True)]  # type: ignore[arg-type]
             if is_lazy:
-                mx.async_eval(picks, output.routing.experts)
+                self._engine.network.submit_step((picks, output.routing.experts), caches)
         return picks, output.routing
 
     def _read(self, replies: Sequence[Reply]) -> list[tuple[Reply, Item]]:

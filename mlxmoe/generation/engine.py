@@ -27,7 +27,6 @@ class Engine:
             network.backend.name, self.plan.placement, self.plan.context, shared_bytes=self.plan.shared_bytes
         )
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
-        self._kv_bytes = 0
 
     @property
     def plan(self) -> Plan:
@@ -44,9 +43,10 @@ class Engine:
             expert_bytes=plan.expert_bytes,
             memory_bytes=memory,
             peak_memory_bytes=peak,
-            kv_bytes=self._kv_bytes,
+            kv_bytes=experts.kv_bytes,
             expert_map=activity.as_map(),
             expert_hits=activity.hits,
+            resident_hits=activity.resident_hits,
             expert_misses=activity.misses,
             bytes_read=activity.bytes_read,
             prefetches=activity.prefetches,
@@ -126,12 +126,22 @@ class Engine:
     def _tokens_held(self) -> int:
         return sum(map(len, self._caches))
 
+    def next_chunk(self, cache: Cache, remaining: int, may_borrow: bool) -> int:
+        """How many of a prompt's `remaining` tokens to compute at once."""
+        held = self.plan.kv_tokens - self.room_beside(())
+        if may_borrow:
+            self.network.experts.lend_for_prefill(len(cache), held, remaining)
+        return self.plan.next_chunk(len(cache), held)
+
     def feed(self, tokens: Sequence[int], cache: Cache, logits: bool, stop_on: Events) -> mx.array:
         """Compute at most a chunk of a prompt. If that fails or is interrupted, the cache is as it was."""
         self.make_room([cache], len(tokens))
         self.network.separate(cache)
         with _guarding([cache], marks=True):
             output = self.network.run(mx.array(list(tokens)), cache.layers, logits, stop_on)
+            if len(tokens) > CHUNK:
+                cache.trim_windows()
+            self.network.submit_prefill(len(tokens), cache.layers)
             # Evaluating only the caches spares the head, and the last layer's experts.
             result = output.logits.astype(mx.float32) if logits else mx.array([])
             mx.eval(result, output.routing.experts, cache.arrays())
@@ -154,6 +164,8 @@ class Engine:
     def step(self, tokens: Sequence[int], caches: Sequence[Cache], stop_on: Events) -> mx.array:
         with self.stepping(mx.array(list(tokens)), caches, stop_on) as output:
             result = output.logits.astype(mx.float32)
+            if self.network.backend.is_lazy:
+                self.network.submit_step((result, output.routing.experts), caches)
             mx.eval(result, output.routing.experts, self.network.arrays_of(caches))
         for cache, token in zip(caches, tokens, strict=True):
             self.grew(cache, [token])
@@ -167,14 +179,18 @@ class Engine:
     def account(self, routing: Routing) -> None:
         """Bring the figures up to date with a pass that has been evaluated."""
         self.network.experts.store.count(routing)
-        self._kv_bytes = sum(cache.nbytes for cache in self._caches)
+        self.network.experts.kv_bytes = sum(cache.nbytes for cache in self._caches)
 
     def extend(self, tokens: Sequence[int], cache: Cache, logits: bool, stop_on: Events) -> mx.array:
         if logits and len(tokens) == 1:
             return self.step(tokens, [cache], stop_on)
         self.make_room([cache], len(tokens))
-        size = CHUNK if logits else self.plan.chunk  # the plan leaves no room for more logits
-        chunks = [self.feed(tokens[at : at + size], cache, logits, stop_on) for at in range(0, len(tokens), size)]
+        chunks, done = [], 0
+        while done < len(tokens):
+            size = self.next_chunk(cache, len(tokens) - done, may_borrow=not logits)
+            size = min(size, CHUNK) if logits else size  # the plan leaves no room for more logits
+            chunks.append(self.feed(tokens[done : done + size], cache, logits, stop_on))
+            done += size
         if cache.needs_snapshots and not logits:
             self.network.separate(cache)
             cache.snapshot()
@@ -197,7 +213,7 @@ class Engine:
         cache.shorten(length)
 
     def close(self) -> None:
-        self.prefixes.caches, self._kv_bytes = [], 0
+        self.prefixes.caches, self.network.experts.kv_bytes = [], 0
         self.network.close()
 
 

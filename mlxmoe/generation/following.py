@@ -78,7 +78,7 @@ class _Worker:
                 return self._link.tasks.get(timeout=IDLE_SECONDS)
             except queue.Empty:
                 if self._host:
-                    self._host.experts.heed_pressure()
+                    self._host.experts.when_idle()
 
     def do(self, task: Part) -> bytes:
         if task.kind == Kind.COMPUTE:

@@ -23,6 +23,7 @@ from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.kernels.interface import Interrupted
 from mlxmoe.models.caches import Cache
 from mlxmoe.models.network import Network, Watch
+from mlxmoe.models.tuning import Choices, Tuning
 from mlxmoe.options import GenerationOptions, LoadOptions, whole_number
 from mlxmoe.progress import Progress, Report
 from mlxmoe.ranks.peers import Peers, invite
@@ -52,7 +53,8 @@ class _Contents:
         self.location, self.generation_config = checkpoint.location, checkpoint.generation_config
         if peers:
             checkpoint = peers.agree_on(checkpoint, backend)
-        self.engine = Engine(Network(checkpoint, backend, options, report, peers, watch), options.conversations)
+        tuning = None if peers else Tuning(source, options, backend)
+        self.engine = Engine(Network(checkpoint, backend, options, report, peers, watch, tuning), options.conversations)
         if peers:
             peers.wait_until_loaded()
         return self.engine
@@ -90,7 +92,7 @@ class Model:
 
     def _watch_memory(self) -> None:
         thread, experts = self._thread, self._engine.network.experts
-        watch = experts.heed_pressure if experts.is_streamed else None
+        watch = experts.when_idle if experts.watches_when_idle else None
         thread.post(lambda: setattr(thread, "when_idle", watch))
 
     def resize_cache(self, size: int | str) -> None:
@@ -141,6 +143,9 @@ class Model:
         """Keep only the cache's first `length` tokens. Sliding and recurrent layers limit where that can be."""
         kept = whole_number("length", length, 0)
         self._call(lambda _: self._engine.rewind(cache, kept))
+
+    def _reconfigure(self, changes: Choices) -> None:
+        self._call(lambda _: self._engine.network.reconfigure(changes))
 
     def _copy(self, cache: Cache) -> Cache:
         return self._call(lambda _: self._engine.copy(cache))

@@ -72,11 +72,13 @@ class Reply:
             self._figures["cached_tokens"] = len(self.cache)
             self._report_prefill(len(self.cache))
 
-    def prefill(self, most: int) -> int:
-        """Returns how many tokens it computed."""
+    def prefill(self, most: int | None) -> int:
+        """Returns how many tokens it computed. Without `most`, nothing else is decoding."""
         assert self.cache is not None
         done, pause = len(self.cache), self._snapshot_at()
-        end = min(done + most, pause if done < pause else len(self.tokens) - 1)
+        remaining = (pause if done < pause else len(self.tokens) - 1) - done
+        chunk = self._engine.next_chunk(self.cache, remaining, may_borrow=most is None)
+        end = done + min(remaining, chunk, most or chunk)
         self._engine.feed(self.tokens[done:end], self.cache, logits=False, stop_on=self.stop_on)
         self._snapshot_if_settled()
         if not self._figures["generated_tokens"]:

@@ -37,12 +37,12 @@ class Projection:
 
     weights: Weights  # indexed by slot
     bias: mx.array | None = None  # [experts, outputs]
-    scale: mx.array | None = None  # [experts]; multiplies the product
+    scale: mx.array | None = None  # [experts, 1], or [experts, outputs]; multiplies the product
 
 
 @dataclass(frozen=True)
 class ExpertMlp:
-    inward: Sequence[Projection]  # up and gate, or the only one
+    inward: Sequence[Projection]  # up and gate; or one product, which may be both
     activation: Callable[..., mx.array]  # takes their results in that order
     outward: Projection
 
@@ -81,5 +81,7 @@ class Backend(Protocol):
 
     def adapt(self, model: nn.Module) -> nn.Module:
         """The finished model, with whatever else this back end does better taken over."""
+
+    def use_threads(self, count: int) -> None: ...
 
     def close(self) -> None: ...

@@ -24,7 +24,8 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 SORT_FROM = 64  # rows; from here on it pays to bring each expert's rows together
 SORTED_KERNEL_ROWS = 4  # per slot of its array; with fewer, Metal's gather_qmm reads an expert again for every row
 GATHER_FROM = 8  # rows per expert; copying one out and multiplying it moves as many bytes as three rows would
-GATHER_BYTES = 512 << 20  # the most that is copied out of a pool for one projection
+GATHER_BYTES = 512 << 20  # the most of the down projection that is copied out of a pool, with as many experts' others
+MOST_SORTED_ROWS = 32768  # Metal's sorted kernel has been reported wrong beyond this
 
 
 class MlxBackend:
@@ -47,6 +48,9 @@ class MlxBackend:
         for module in model.modules():
             vars(module).update({name: child for name, child in module.items() if isinstance(child, nn.Module)})
         return model
+
+    def use_threads(self, count: int) -> None:
+        """MLX has no such setting."""
 
     def close(self) -> None:
         """MLX owns everything."""
@@ -111,12 +115,11 @@ def _in_order(arrays: Mapping[str, mx.array]) -> tuple[mx.array, Any, mx.array |
 
 
 class _GatheredProduct:
-    def __init__(self, projection: Projection) -> None:
+    def __init__(self, projection: Projection, most_gathered: int) -> None:
         self._scale, self._bias = projection.scale, projection.bias
         encoding = projection.weights.encoding
         self._arrays = projection.weights.as_arrays()
-        self._slot_count, *matrix = projection.weights.shape
-        self._most_gathered = GATHER_BYTES // encoding.nbytes(tuple(matrix))
+        self._slot_count, self._most_gathered = projection.weights.shape[0], most_gathered
         self._is_quantized = encoding.is_quantized
         self._dtype = next((array.dtype for array in self._arrays.values() if _is_float(array)), None)
         self._needs_float32 = not encoding.is_quantized and not machine.has_gpu()  # all that gather_mm takes on a CPU
@@ -130,7 +133,7 @@ class _GatheredProduct:
             return self._gather(x, *self._parts, sources, rows.slots)  # decoding, where Python's time counts
         y = self._multiply(x.astype(mx.float32) if self._needs_float32 else x, rows, sources)
         if self._scale is not None:
-            y = y * self._scale[rows.experts][..., None, None]
+            y = y * self._scale[rows.experts][..., None, :]
         if self._bias is not None:
             y = y + self._bias[rows.experts][..., None, :]
         return y.astype(x.dtype)
@@ -164,23 +167,33 @@ class _TrellisProduct:
         return y if self._bias is None else y + self._bias[rows.experts][..., None, :].astype(y.dtype)
 
 
-def _product(projection: Projection) -> _GatheredProduct | _TrellisProduct:
-    return (_TrellisProduct if isinstance(projection.weights.encoding, Exl3) else _GatheredProduct)(projection)
-
-
 class _Experts:
     def __init__(self, mlp: ExpertMlp) -> None:
-        self._inward = [_product(projection) for projection in mlp.inward]
+        down = mlp.outward.weights
+        most_gathered = GATHER_BYTES // down.encoding.nbytes(down.shape[1:])
+        *self._inward, self._outward = (
+            _TrellisProduct(each) if isinstance(each.weights.encoding, Exl3) else _GatheredProduct(each, most_gathered)
+            for each in (*mlp.inward, mlp.outward)
+        )
         self._activation = mlp.activation
-        self._outward = _product(mlp.outward)
 
     def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
         """Slots that are on the device stay there, so only those on the host can be gathered out of a large pool."""
+        if experts.size > MOST_SORTED_ROWS:
+            return self._in_parts(x, experts, slots)
         rows = _Rows(experts, slots)
         if rows.order is None:
             return self._run(mx.expand_dims(x, (-2, -3)), rows, *_sources(experts.shape)).squeeze(-2)
         x = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]]  # [rows, 1, D]
         return self._run(x, rows, None, None)[mx.argsort(rows.order)].reshape(*experts.shape, -1)
+
+    def _in_parts(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None) -> mx.array:
+        chosen, x = experts.reshape(-1, experts.shape[-1]), x.reshape(-1, x.shape[-1])
+        slots = None if slots is None else slots.reshape(chosen.shape)
+        tokens = math.ceil(len(x) / math.ceil(len(x) / (MOST_SORTED_ROWS // chosen.shape[1])))  # equal parts
+        parts = (slice(at, at + tokens) for at in range(0, len(x), tokens))
+        results = [self(x[part], chosen[part], None if slots is None else slots[part]) for part in parts]
+        return mx.concatenate(results).reshape(*experts.shape, -1)
 
     def _run(self, x: mx.array, rows: _Rows, tokens: mx.array | None, own: mx.array | None) -> mx.array:
         return self._outward(self._activation(*[product(x, rows, tokens) for product in self._inward]), rows, own)

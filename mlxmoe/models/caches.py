@@ -25,9 +25,12 @@ def leaves(caches: Sequence[Any]) -> Iterator[Any]:
             yield cache
 
 
+def arrays_in(tree: Any) -> list[mx.array]:
+    return [value for value in dict(tree_flatten(tree)).values() if isinstance(value, mx.array)]
+
+
 def arrays_of(caches: Sequence[Any]) -> list[mx.array]:
-    values = dict(tree_flatten([cache.state for cache in caches])).values()
-    return [value for value in values if isinstance(value, mx.array)]
+    return arrays_in([cache.state for cache in caches])
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Cache:
 
     def measure(self) -> int:
         return sum(cache.nbytes for cache in self._leaves)
+
+    def trim_windows(self) -> None:
+        """A sliding window keeps all of the last prefill step until its next write, and a snapshot would for good."""
+        for cache in self._leaves:
+            if type(cache) is RotatingKVCache and cache.keys is not None and cache.keys.shape[2] > cache.max_size:
+                excess = cache.keys.shape[2] - cache.max_size
+                cache.keys, cache.values = (mx.contiguous(cache._trim(excess, x)) for x in (cache.keys, cache.values))
+                cache._idx = cache.max_size
 
     def copy(self) -> "Cache":
         return copy.deepcopy(self)

@@ -7,15 +7,15 @@ from typing import Any
 
 import mlx.nn as nn
 
-from mlxmoe import machine
 from mlxmoe.errors import CapacityError
-from mlxmoe.experts.plan import Memory, make_plan
+from mlxmoe.experts.plan import make_plan
 from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source, peek
 from mlxmoe.kernels.backends import choose_backend
-from mlxmoe.models.footprint import examine, expert_matrices, measure
+from mlxmoe.models.footprint import examine, expert_matrices, measure, memory_now
+from mlxmoe.models.tuning import Tuning
 from mlxmoe.options import LoadOptions
 from mlxmoe.ranks.launch import rank_count
 from mlxmoe.sparsity.plan import plan_sparsity
@@ -62,11 +62,14 @@ def describe(source: Source, options: LoadOptions) -> Description:
     weights = needs.shared
     if sparsity := plan_sparsity(replace(checkpoint, matrices=matrices), backend, options):
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)
-    available = machine.available_memory(for_gpu=backend == "mlx")
+    if rank_count() == 1:
+        options = Tuning(source, options, backend).apply(options, needs, report)
+    memory = memory_now(needs.on_gpu)
     try:
         own = replace(needs, experts=needs.experts // rank_count())
-        plan = make_plan(own, options, Memory(available, machine.memory_in_use()[0]))
+        plan = make_plan(own, options, memory)
         placement, cache, context, summary = plan.placement, plan.expert_bytes, plan.context, plan.summary
+        summary = f"{summary} {plan.warning}".strip()
     except CapacityError as error:
         placement, cache, context, summary = None, 0, 0, str(error)
 
@@ -96,7 +99,7 @@ def describe(source: Source, options: LoadOptions) -> Description:
         encodings=dict(sizes.most_common()),
         metadata=checkpoint.metadata,
         backend=backend,
-        available_bytes=available,
+        available_bytes=memory.available,
         shared_bytes=needs.shared,
         expert_bytes=needs.experts,
         active_bytes=weights - _lookup_bytes(checkpoint, matrices, anatomy.vocabulary) + active_experts,

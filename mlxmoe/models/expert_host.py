@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxmoe import machine
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
@@ -29,13 +28,12 @@ class ExpertHost:
         self, whole: Checkpoint, share: Share, backend: str, options: LoadOptions, current: Pass, report: Report
     ) -> None:
         checkpoint, anatomy = share.checkpoint, examine(whole, backend, options)
-        needs = replace(measure(checkpoint, replace(anatomy, fixed_state=0), backend, options.dtype), kv_per_token=0)
-        self.experts = experts = PlacedExperts(
-            checkpoint, needs, options, backend == "mlx" and machine.has_gpu(), share
-        )
+        needs = measure(checkpoint, replace(anatomy, fixed_state=0, window_per_token=0), backend, options.dtype)
+        needs = replace(needs, kv_per_token=0, score_bytes=0, expanded_key_bytes=0)  # attention is rank 0's
+        self.experts = experts = PlacedExperts(checkpoint, needs, options, share)
         report(Progress("note", f"{experts.plan.experts_summary}."))
 
-        self._own, self._is_fused = OwnExperts(experts, share), anatomy.is_fused
+        self._own, self._is_fused, self._pass = OwnExperts(experts, share), anatomy.is_fused, current
         activations = activation_type(checkpoint, backend, options.dtype)
         cast_to = None if backend == "mlx" and not (options.dtype or checkpoint.half_type) else activations
         with ExitStack() as opened:
@@ -53,6 +51,8 @@ class ExpertHost:
     def compute(self, work: Work) -> bytes:
         experts, outputs = self.experts, []
         experts.heed_pressure()
+        experts.keep_wired()
+        self._pass.is_decoding = len(work.x) < CLEAR_FROM
         size = experts.plan.chunk  # rank 0 may have room for more tokens at once
         for at in range(0, len(work.x), size):
             part = slice(at, at + size)

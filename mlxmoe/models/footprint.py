@@ -12,12 +12,13 @@ from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prom
 
 from mlxmoe import machine
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.experts.mapped import Layer
-from mlxmoe.experts.plan import CHUNK, Footprint
+from mlxmoe.experts.layers import Layer
+from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint, Memory
 from mlxmoe.experts.pool import smallest_budget
 from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
-from mlxmoe.formats.config import trained_context
+from mlxmoe.formats.config import first_count, trained_context
+from mlxmoe.formats.reading import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
@@ -27,10 +28,13 @@ from mlxmoe.models.fused.structure import can_fuse
 from mlxmoe.models.quantized_cache import QuantizedCache, quantized, refusal
 from mlxmoe.models.tree import find, put
 from mlxmoe.options import LoadOptions
+from mlxmoe.sparsity.hooks import can_intercept
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
 FUSED_ACTIVATIONS = 2
-MOST_SORTED_ROWS = 32768  # Metal's sorted expert kernel has been reported wrong beyond this
+LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
+FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
+FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Anatomy:
     kv_per_token: int
     fixed_state: int  # bytes of recurrent state and sliding windows
     is_fused: bool  # runs on the native back end's fused layers
+    window_per_token: int  # bytes that the sliding windows take for each token of a chunk
+    fuses_attention: bool  # on Metal, in every layer
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -71,9 +77,10 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> Anato
         raise CheckpointError(
             f"The config of {checkpoint.location} describes a model that cannot run: {error}"
         ) from error
+    fuses_attention = _fuses_attention(model, caches)
     if options.kv_bits:
         caches = _tried_quantized(model, options.kv_bits)
-    per_token = fixed = decoded = 0
+    per_token = fixed = decoded = windows = 0
     for cache in leaves(caches):
         keys = getattr(cache, "keys", None)
         if isinstance(cache, QuantizedCache):
@@ -85,11 +92,19 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> Anato
             fixed += cache.nbytes
         elif isinstance(cache, RotatingKVCache):
             fixed += per_position * (cache.max_size + CHUNK)
+            windows += per_position
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     if is_fused and options.dtype is None:
         per_token //= 2  # their cache has 16 bits, though their activations have 32
-    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, is_fused)
+    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, is_fused, windows, fuses_attention)
+
+
+def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
+    filled = [cache for cache in leaves(caches) if getattr(cache, "keys", None) is not None]
+    if not all(cache.keys.shape[-1] == cache.values.shape[-1] in FUSED_HEADS for cache in filled):
+        return False
+    return not filled or any(callable(each) and can_intercept(each) for each in model.modules())  # or it is by hand
 
 
 def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:
@@ -123,6 +138,7 @@ def measure(
     """`matrices` stands in for the checkpoint's own, to plan for a conversion that has not been made."""
     matrices = matrices or checkpoint.matrices
     layers = expert_matrices(checkpoint, matrices)
+    on_gpu = backend == "mlx" and machine.has_gpu()
     activations = activation_type(checkpoint, backend, dtype)
 
     def loaded_size(matrix: Matrix) -> int:
@@ -133,18 +149,55 @@ def measure(
     shared += sum(math.prod(tensor.shape) * itemsize(activations) for tensor in checkpoint.tensors.values())
 
     widest = max(min(matrix.shape[-2:]) for matrix in matrices.values()) * max([4, *anatomy.experts_per_token.values()])
-    working_per_token = (FUSED_ACTIVATIONS if anatomy.is_fused else LIVE_ACTIVATIONS) * widest * 4
-    working = CHUNK * working_per_token + anatomy.fixed_state * (2 + SNAPSHOTS)
-    if backend == "mlx" and (activations != checkpoint.dtype or not machine.has_gpu()):
-        working += 3 * max((sum(matrix.nbytes for matrix in layer) for layer in layers), default=0)  # gathered and cast
-    elif backend == "mlx":  # a prefill copies a layer's quantized experts out of a large pool
-        copies = ([min(m.nbytes, GATHER_BYTES) for m in layer if m.encoding.is_quantized] for layer in layers)
-        working += max(map(sum, copies), default=0)
-    experts = sum(matrix.nbytes for layer in layers for matrix in layer)
-    context = trained_context(checkpoint.config)
-    # On a CPU only the fused layers give the same bits in any chunk, and placement must not change one.
-    may_lengthen = anatomy.is_fused or (backend == "mlx" and machine.has_gpu() and not anatomy.fixed_state)
-    longest = MOST_SORTED_ROWS // max([1, *anatomy.experts_per_token.values()]) if may_lengthen else CHUNK
-    return Footprint(
-        shared, experts, smallest_budget(layers), working, anatomy.kv_per_token, context, working_per_token, longest
+    per_token = (FUSED_ACTIVATIONS if anatomy.is_fused else LIVE_ACTIVATIONS) * widest * 4
+    needs = Footprint(
+        shared=shared,
+        experts=sum(matrix.nbytes for layer in layers for matrix in layer),
+        smallest_cache=smallest_budget(layers),
+        working=CHUNK * per_token + anatomy.fixed_state * (2 + SNAPSHOTS),
+        kv_per_token=anatomy.kv_per_token,
+        trained_context=trained_context(checkpoint.config),
+        working_per_token=per_token + anatomy.window_per_token,
+        # On a CPU only the fused layers give the same bits in any chunk, and placement must not change one.
+        longest_chunk=LONGEST_CHUNK if anatomy.is_fused or on_gpu else CHUNK,
+        on_gpu=on_gpu,
     )
+    return _on_mlx(needs, checkpoint, anatomy, layers, activations) if backend == "mlx" else needs
+
+
+def _on_mlx(
+    needs: Footprint, checkpoint: Checkpoint, anatomy: Anatomy, layers: list[Layer], activations: str
+) -> Footprint:
+    """With what MLX's own operations hold besides."""
+    config, size, (least, most) = checkpoint.config, itemsize(activations), FREED_BUFFERS
+    casts = gathered = 0
+    if activations != checkpoint.dtype or not needs.on_gpu:
+        casts = 3 * max((sum(matrix.nbytes for matrix in layer) for layer in layers), default=0)  # gathered and cast
+    elif layers:
+        gathered = max(map(_gathered_bytes, layers))
+    # float32 takes twice what the estimate allows for a GPU's two layers under way, and so does a Mamba layer's scan.
+    doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
+    more = needs.working_per_token if doubles else 0
+    heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
+    latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
+    return replace(
+        needs,
+        working=needs.working + casts + CHUNK * more,
+        working_per_token=needs.working_per_token + more,
+        freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
+        gathered=gathered,
+        read_buffer=min(LONGEST_READ, needs.experts),
+        score_bytes=0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size,
+        expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
+    )
+
+
+def _gathered_bytes(layer: Layer) -> int:
+    """A prefill copies a layer's quantized experts out of a large pool."""
+    share = min(1, GATHER_BYTES / layer[-1].nbytes)
+    return int(share * sum(matrix.nbytes for matrix in layer if matrix.encoding.is_quantized))
+
+
+def memory_now(on_gpu: bool) -> Memory:
+    working_set = machine.working_set_room() if on_gpu else None
+    return Memory(machine.available_memory(on_gpu), machine.memory_in_use()[0], working_set)

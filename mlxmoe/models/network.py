@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,9 +21,12 @@ from mlxmoe.kernels.interface import Pass
 from mlxmoe.models.build import build_model
 from mlxmoe.models.cache_group import CacheGroup, can_merge, obstacle
 from mlxmoe.models.caches import Cache
+from mlxmoe.models.compiled import CompiledBlocks
 from mlxmoe.models.footprint import activation_type, examine, measure
 from mlxmoe.models.placed import PlacedExperts
 from mlxmoe.models.quantized_cache import quantized
+from mlxmoe.models.submission import Submitter
+from mlxmoe.models.tuning import Choices, Tuning
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.ranks.peers import Peers
@@ -50,6 +53,7 @@ class Network:
         report: Report,
         peers: Peers | None = None,
         watch: Watch | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         """`watch` is given the model's layers, to record them, and they are then not fused."""
         activations = activation_type(checkpoint, backend, options.dtype)
@@ -58,13 +62,18 @@ class Network:
         needs = measure(checkpoint, anatomy, backend, options.dtype)
         if sparsity := plan_sparsity(checkpoint, backend, options):
             needs = replace(needs, shared=needs.shared + sparsity.nbytes)
+        options = tuning.apply(options, needs, report) if tuning else options
         self.vocabulary, self._kv_bits, self._is_fused = anatomy.vocabulary, options.kv_bits, anatomy.is_fused
-        on_gpu = backend == "mlx" and machine.has_gpu()
-        self.experts = experts = PlacedExperts(checkpoint, needs, options, on_gpu, peers.share if peers else None)
+        self.experts = experts = PlacedExperts(checkpoint, needs, options, peers.share if peers else None)
         report(Progress("note", f"{experts.plan.summary} The back end is {backend}."))
 
         self._pass, self._report, self._has_warned = Pass(), report, False
+        self._options = options
         self._group: CacheGroup | None = None
+        self._compiled: CompiledBlocks | None = None
+        # Weights that are cast for each step would all be held until a large buffer ends.
+        self._may_use_large_buffers = backend == "mlx" and activations == checkpoint.dtype
+        self._submitter = Submitter()
         cast_to = None if backend == "mlx" and not (options.dtype or checkpoint.half_type) else activations
         with ExitStack() as opened:
             opened.callback(_release_memory)
@@ -89,12 +98,30 @@ class Network:
             else:
                 experts.predictor.learn(self._model, list(checkpoint.expert_layers))
             self._obstacle = None if anatomy.is_fused else obstacle(self._model, self.new_caches())
+            if self.backend.is_lazy and not watch:
+                is_mapped = not (experts.is_streamed or peers)
+                self._compiled = CompiledBlocks(self._model, experts.activity, self._pass, may_trace_experts=is_mapped)
+                experts.when_store_closes(self._compiled.stop_tracing_experts)
+                opened.callback(self._compiled.stop_tracing_experts)
+            self._configure(options)
             if isinstance(experts.store, MappedStore) and experts.store.was_copied:
                 hint = "`mlxmoe convert` writes a copy that can be."
                 report(Progress("note", f"The experts were read into memory, as their layout cannot be mapped; {hint}"))
             experts.store.warm()
             mx.clear_cache()
             self._opened = opened.pop_all()
+
+    def _configure(self, options: LoadOptions) -> None:
+        self._submitter.large_buffers = options.large_command_buffers and self._may_use_large_buffers
+        if self._compiled:
+            self._compiled.is_on = options.compile
+
+    def reconfigure(self, changes: Choices) -> None:
+        """Go on as if loaded with these options too, which must be among those that are tuned."""
+        options = replace(self._options, **changes)
+        self._configure(options)
+        self.backend.use_threads(options.threads or machine.usable_cores())
+        self.experts.reconfigure(options)
 
     def new_caches(self) -> list[Any]:
         caches = make_prompt_cache(self._model)
@@ -113,11 +140,27 @@ class Network:
     def step(self, tokens: mx.array, caches: Sequence[Cache], stop_on: Sequence[threading.Event]) -> Output:
         """The next token of each sequence."""
         self._pass.wants_logits, self._pass.is_decoding, self._pass.stop_on = True, True, stop_on
-        return self._output(partial(self._together, tokens, caches))
+        self.experts.end_loan()
+        with self._submitter.decoding() if self.experts.reads_back else nullcontext():
+            return self._output(partial(self._together, tokens, caches))
+
+    def submit_step(self, outputs: Any, caches: Sequence[Cache]) -> None:
+        """Start the device on what `step` has built, and on whatever `outputs` were made from that."""
+        if self.experts.reads_back:  # all but its end has been computed already
+            mx.async_eval(outputs)
+            return
+        layers = self._group.layers if self._group and self._is_grouped(caches[0]) else caches[0].layers
+        before = sum([cache.nbytes for cache in caches])
+        self._submitter.step(outputs, layers, before, lambda: sum(map(self.bytes_of, caches)) > before)
+
+    def submit_prefill(self, tokens: int, caches: list[Any]) -> None:
+        if self.backend.is_lazy:
+            self._submitter.prefill(tokens, caches)
 
     def _output(self, compute: Callable[[], Any]) -> Output:
         try:
             self._pass.check()
+            self.experts.keep_wired()
             result = compute()
         finally:
             routing = self.experts.activity.take_routing()
@@ -165,7 +208,7 @@ class Network:
         return [array for cache in caches for array in cache.arrays()]
 
     def close(self) -> None:
-        self._model = self._group = None
+        self._model = self._group = self._compiled = None
         self._opened.close()
 
 

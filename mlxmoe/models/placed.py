@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -14,7 +14,7 @@ from mlxmoe.experts import history
 from mlxmoe.experts.activity import ON_DISK, Activity
 from mlxmoe.experts.cache import ExpertCache
 from mlxmoe.experts.mapped import MappedStore
-from mlxmoe.experts.plan import Footprint, Memory, Plan, make_plan
+from mlxmoe.experts.plan import Footprint, Plan, make_plan
 from mlxmoe.experts.policy import Usage
 from mlxmoe.experts.pool import make_pools
 from mlxmoe.experts.pressure import Pressure
@@ -24,48 +24,39 @@ from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.reading import PieceReader
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.interface import Backend, ExpertKernel, ExpertMlp, Pass, Projection
-from mlxmoe.models.footprint import expert_matrices
+from mlxmoe.kernels.interface import Backend, ExpertKernel, Pass
+from mlxmoe.models.expert_kernels import Container
+from mlxmoe.models.footprint import expert_matrices, memory_now
+from mlxmoe.models.memory_limits import MemoryLimits
 from mlxmoe.models.prediction import Predictor
 from mlxmoe.models.spread import Spread
-from mlxmoe.models.wiring import wired
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.ranks.peers import Peers
 from mlxmoe.ranks.share import Share
 from mlxmoe.sizes import format_size
 
-NVFP4_RANGE = 448 * 6  # the largest scale times the largest code; a global scale is stored as the largest weight
-
-
-@dataclass(frozen=True)
-class _Container:
-    """What is kept of one of mlx-lm's."""
-
-    activation: Callable[..., mx.array]
-    biases_and_scales: list[tuple[mx.array | None, mx.array | None]]  # of each projection
-
 
 class PlacedExperts:
     store: MappedStore | StreamedStore
 
     def __init__(
-        self, checkpoint: Checkpoint, needs: Footprint, options: LoadOptions, on_gpu: bool, share: Share | None = None
+        self, checkpoint: Checkpoint, needs: Footprint, options: LoadOptions, share: Share | None = None
     ) -> None:
         """With a `share`, the checkpoint is that share's."""
         self._share, self.total_bytes = share, needs.experts
         self.spread: Spread | None = None
         self._layers, self._paths = expert_matrices(checkpoint), checkpoint.files
-        self._needs, self._options, self._on_gpu = needs, options, on_gpu
-        self._at_load = Memory(machine.available_memory(on_gpu), machine.memory_in_use()[0])
+        self._needs, self._options, self._at_load = needs, options, memory_now(needs.on_gpu)
         self.plan = make_plan(needs, options, self._at_load)
         self.activity = Activity([layer[0].shape[0] for layer in self._layers])
         self.predictor = Predictor()
         self.kernels: list[ExpertKernel] = []
-        self.is_direct = False
+        self.is_direct, self.kv_bytes = False, 0
         self._usage = Usage(*self.activity.states.shape)
-        self._containers: list[_Container] = []
+        self._containers: list[Container] = []
         self._pressure: Pressure | None = None
+        self._limits: MemoryLimits | None = None
         self._opened = ExitStack()
 
     @property
@@ -80,48 +71,52 @@ class PlacedExperts:
     def open(self, files: Files, backend: Backend, current: Pass, report: Report, peers: Peers | None = None) -> None:
         self.spread, share = Spread(self, peers, current) if peers else None, self._share
         self._files, self._backend, self._pass, self._report = files, backend, current, report
+        if self.plan.warning:
+            self._warn(self.plan.warning)
         self._history = history.path_for(self._paths, f"-{share.rank}-of-{share.size}" if share else "")
         if self.is_streamed and self._options.warm_start and self._options.prefetch:
             history.recall(self._history, self._usage, report)
+        if backend.is_lazy:
+            self._limits = MemoryLimits(self._needs.freed_buffers, self._needs.on_gpu)
         self._open_store()
         self._watch_pressure(self._at_load.available)
 
     def _open_store(self) -> None:
-        if self._on_gpu:
-            self._opened.enter_context(wired(self.plan.total_bytes))
-        self.store = self._stream() if self.is_streamed else MappedStore(self._files, self._layers, self.activity)
+        self.keep_wired()
+        if self.is_streamed:
+            self.store = self._stream()
+        else:
+            self.store = MappedStore(self._files, self._layers, self.activity, self._backend.is_lazy)
         self._opened.callback(self.store.close)
         self._opened.callback(self.kernels.clear)
         self.kernels += map(self._kernel, range(len(self._containers)))
 
+    def when_store_closes(self, callback: Callable[[], object]) -> None:
+        self._opened.callback(callback)
+
     def _stream(self) -> StreamedStore:
         plan, options, is_lazy = self.plan, self._options, self._backend.is_lazy
         direct = plan.exceeds_memory if options.direct_io is None else options.direct_io
-        source = PieceReader(self._files, self._paths, direct)
+        self._source = source = PieceReader(self._files, self._paths, direct)
         self._opened.callback(source.close)
         if source.refused:
             self._warn(f"The file system of {source.refused[0]} refuses direct reads, so it will cache experts too.")
         self.is_direct, self.activity.states[:] = source.is_direct, ON_DISK
         pools = make_pools(self._layers, plan.expert_bytes, self._usage, source.block, is_dense=is_lazy)
-        reader = Reader(source, options.io_threads, self.activity)
-        cache = ExpertCache(self._layers, pools, reader, self._usage, self.activity)
+        cache = ExpertCache(self._layers, pools, self._reader(), self._usage, self.activity)
         return StreamedStore(cache, self._usage, self.activity, options, self._pass, is_lazy)
+
+    def _reader(self) -> Reader:
+        return Reader(self._source, self._options.io_threads, self.activity, self._options.low_priority_prefetch)
 
     def add(self, container: nn.Module, names: Sequence[str]) -> None:
         """Take over the next of mlx-lm's expert containers."""
-        layers = [container[name] for name in names]
-        extras = [(n.get("bias"), n["global_scale"] / NVFP4_RANGE if "global_scale" in n else None) for n in layers]
-        if self._share:
-            held = self._share.held[len(self.kernels)]
-            extras = [(_of(held, bias), _of(held, scale)) for bias, scale in extras]
-        self._containers.append(_Container(container.activation, extras))
+        held = self._share.held[len(self.kernels)] if self._share else slice(None)
+        self._containers.append(Container(container, names, held))
         self.kernels.append(self._kernel(len(self.kernels)))
 
     def _kernel(self, number: int) -> ExpertKernel:
-        container = self._containers[number]
-        pairs = zip(self.store.weights(number), container.biases_and_scales, strict=True)
-        *inward, outward = (Projection(weights, *extras) for weights, extras in pairs)
-        return self._backend.experts(ExpertMlp(inward, container.activation, outward))
+        return self._backend.experts(self._containers[number].mlp(self.store.weights(number)))
 
     def run(self, number: int, x: mx.array, experts: mx.array) -> mx.array:
         if self._pressure or self.spread:  # only then is there any predicting
@@ -151,7 +146,7 @@ class PlacedExperts:
         if not self.is_streamed and size >= self._needs.experts:
             return
         # What this model has taken counts as available, though pages of mapped files may be in both figures.
-        now, taken = machine.available_memory(self._on_gpu), machine.memory_in_use()[0] - self._at_load.in_use
+        now, taken = machine.available_memory(self._needs.on_gpu), machine.memory_in_use()[0] - self._at_load.in_use
         available = min(now + max(0, taken), max(now, self._at_load.available))
         plan = make_plan(self._needs, options, replace(self._at_load, available=available))
         if plan.kv_tokens < tokens_held:
@@ -163,16 +158,53 @@ class PlacedExperts:
         self._change_to(plan)
         self._watch_pressure(available)
 
+    def reconfigure(self, options: LoadOptions) -> None:
+        """Stream as if these had been the options. It returns once the pool is as full as it is going to be."""
+        before, self._options = self._options, options
+        if not isinstance(self.store, StreamedStore):
+            return
+        if (options.cache, options.direct_io) != (before.cache, before.direct_io):
+            self._change_to(make_plan(self._needs, replace(options, experts="streamed"), self._at_load))
+            self._watch_pressure(self._at_load.available)
+        elif (options.io_threads, options.low_priority_prefetch) != (before.io_threads, before.low_priority_prefetch):
+            self.store.cache.replace_reader(self._reader())
+        self.store.configure(options)
+        self.store.cache.finish_reads()
+
+    def lend_for_prefill(self, position: int, tokens_held: int, remaining: int) -> None:
+        """Let the pool pay for longer chunks, if that saves reads. Decoding takes the memory back."""
+        if (plan := self.plan.with_loan(position, tokens_held, remaining)) is not self.plan:
+            self._change_to(plan)
+
+    def end_loan(self) -> None:
+        if self.plan.lent_bytes:
+            self._change_to(self.plan.without_loan())
+
+    def keep_wired(self) -> None:
+        """Call this before each pass."""
+        if self._limits:
+            self._limits.use(self.plan.fixed_bytes, self.kv_bytes)
+
+    @property
+    def watches_when_idle(self) -> bool:
+        return self.is_streamed or self._needs.on_gpu
+
+    def when_idle(self) -> None:
+        self.heed_pressure()
+        self.end_loan()
+        if self._limits:
+            self._limits.when_idle()
+
     def _watch_pressure(self, available: int) -> None:
         if self.is_streamed:
             self._pressure = Pressure(available, self._needs.smallest_cache, self.plan.expert_bytes)
 
     def heed_pressure(self, *unfinished: mx.array) -> None:
         """Call this between layers, with whatever may still read the pool, or between passes."""
-        before = self.plan.expert_bytes
+        before = self.plan.expert_bytes + self.plan.lent_bytes
         if self._pressure and (size := self._pressure.better_size(before)) != before:
             mx.eval(unfinished)
-            self._change_to(replace(self.plan, expert_bytes=size))
+            self._change_to(replace(self.plan, expert_bytes=size, lent_bytes=0))
             if size < before:
                 self._warn(f"Memory is running short, so the expert cache has shrunk to {format_size(size)}.")
 
@@ -193,14 +225,9 @@ class PlacedExperts:
     def close(self) -> None:
         self._opened.close()
         self._containers.clear()
+        if self._limits:
+            self._limits.close()
+            self._limits = None
         self._pressure, self.predictor = None, Predictor()
         if self.is_streamed and self._options.warm_start and self.activity.hits + self.activity.misses:
             history.remember(self._history, self._usage)
-
-
-def _of(held: slice, each_experts: mx.array | None) -> mx.array | None:
-    if each_experts is None:
-        return None
-    own = each_experts[held]
-    mx.eval(own)
-    return own

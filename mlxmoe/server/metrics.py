@@ -20,8 +20,9 @@ GAUGES = {
     "kv_bytes": ("kv_bytes", "Key/value caches"),
 }
 COUNTERS = {
-    "expert_hits": ("expert_hits", "Experts that were in memory when wanted"),
-    "expert_misses": ("expert_misses", "Experts that had to be read"),
+    "expert_hits": ("expert_hits", "Experts that were in memory when wanted, or being read ahead"),
+    "expert_resident_hits": ("resident_hits", "Those of the hits that were already in memory, and cost no read"),
+    "expert_misses": ("expert_misses", "Experts that had to be read on demand"),
     "read_bytes": ("bytes_read", "Of streamed experts"),
     "read_seconds": ("read_s", "Time with at least one read under way"),
 }

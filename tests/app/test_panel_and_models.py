@@ -24,11 +24,12 @@ async def test_the_panel_shows_the_engines_figures(slow_olmoe):
         await user.press("escape")
         await user.settle()
         stats = user.session.model.stats()
-        hit_rate = stats.expert_hits / (stats.expert_hits + stats.expert_misses)
+        uses = stats.expert_hits + stats.expert_misses
         figures = [
             f"{stats.decode_tok_s:.1f} tok/s",
             f"{stats.first_token_s:.2f} s",
-            f"{hit_rate:.0%} hits",
+            f"{stats.resident_hits / uses:.0%} in memory",
+            f"{(stats.expert_hits - stats.resident_hits) / uses:.0%} read ahead",
             "500.0 kB",
         ]
         figures += [f"{stats.prompt_tokens + stats.generated_tokens:,} of 2,048", f"streamed · {stats.backend}"]

@@ -87,7 +87,7 @@ def test_work_is_submitted_before_waiting_for_the_disk(olmoe, early_submit):
     with mlxmoe.load(olmoe, backend="mlx", dtype="float32", **options) as model, watching() as device:
         one_by_one(model, tiny.IDS[:12])
     products = sum(graph["GatherMM"] for graph in device.graphs)
-    assert products > 3 * 12 * LAYERS if early_submit else products == 3 * 12 * LAYERS
+    assert products > 2 * 12 * LAYERS if early_submit else products == 2 * 12 * LAYERS
 
 
 def test_the_next_start_reads_the_last_runs_hottest(olmoe, home):

@@ -11,7 +11,6 @@ import mlxmoe
 from mlxmoe import machine
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.recipe import Recipe
-from mlxmoe.models import wiring
 from tests.support import layouts, tiny
 from tests.support.running import needs_native
 
@@ -83,12 +82,3 @@ def test_the_native_back_end_reads_the_file_where_it_lies(folder):
             file.seek(file.seek(0, 2) // 2)
             file.write(bytes(100_000))
         assert not np.array_equal(tiny.logits_of(model), before)
-
-
-def test_only_what_the_plans_allow_is_wired(monkeypatch):
-    limits = []
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 100})
-    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
-    with wiring.wired(30), wiring.wired(90):
-        pass
-    assert limits == [30, 100, 30, 0]

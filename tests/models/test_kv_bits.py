@@ -62,7 +62,8 @@ def test_the_plan_knows_the_size_of_the_cache(tmp_path, monkeypatch):
     layer = 2 * 2 * 64  # numbers a token
     plain, quantized = 8 * layer * 4, 8 * (layer // 2 + layer // 64 * 2 * 4)
     assert (found[None].kv_bytes, found[4].kv_bytes) == (256 * plain, 256 * quantized)
-    gain = plain / (quantized + layer * 4)  # one layer is decoded at a time
+    scores = 0 if machine.has_gpu() else 4 * 4 * 512 * 4  # four arrays of a chunk's, for each head
+    gain = (plain + scores) / (quantized + layer * 4 + scores)  # one layer is decoded at a time
     assert found[4].context_limit == pytest.approx(found[None].context_limit * gain, rel=1e-3)
 
 

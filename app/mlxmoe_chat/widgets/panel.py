@@ -15,9 +15,18 @@ BOLD = Style(bold=True)
 SPARKS = "▁▂▃▄▅▆▇█"
 
 
-def _hit_rate(stats: mlxmoe.Stats) -> str:
+def _share(experts: int, stats: mlxmoe.Stats) -> str:
     uses = stats.expert_hits + stats.expert_misses
-    return f"{stats.expert_hits / uses:.0%}" if uses else "-"
+    return f"{experts / uses:.0%}" if uses else "-"
+
+
+def _in_memory(stats: mlxmoe.Stats) -> str:
+    return _share(stats.resident_hits, stats)
+
+
+def _read_ahead(stats: mlxmoe.Stats) -> str:
+    """These count as hits, but came from the disk all the same."""
+    return _share(stats.expert_hits - stats.resident_hits, stats)
 
 
 def _context_used(stats: mlxmoe.Stats) -> int:
@@ -36,7 +45,7 @@ class PanelLine(LinesWidget):
             return
         parts = [decimal(stats.memory_bytes), f"context {_context_used(stats):,}", stats.placement, stats.backend]
         if stats.placement == "streamed":
-            parts[3:] = [f"{_hit_rate(stats)} hits", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"]
+            parts[3:] = [f"{_in_memory(stats)} in memory", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"]
         speed = (f"{stats.decode_tok_s:.1f} tok/s", self.palette.primary + BOLD)
         self.set_lines([[speed, " · " + " · ".join([*parts, _name(reading)])]])
 
@@ -89,8 +98,10 @@ class Panel(LinesWidget):
         palette = self.palette
         if not stats.expert_map:
             return [self._row("Experts", "none: a dense model", BOLD)]
-        lines = [self._row("Experts", f"{_hit_rate(stats)} hits · {reading.disk_bytes_s / 1e6:,.0f} MB/s", BOLD)]
-        if height < 4:
+        lines = [self._row("Experts", f"{_in_memory(stats)} in memory", BOLD)]
+        if stats.placement == "streamed":
+            lines.append(self._row(f"{_read_ahead(stats)} read ahead", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"))
+        if height < len(lines) + 3:
             return lines
         styles = {
             expert_map.ON_DISK: palette.faint,
@@ -99,7 +110,7 @@ class Panel(LinesWidget):
             expert_map.FIRING: palette.accent,
             expert_map.READING: palette.error,
         }
-        rows = expert_map.scale(stats.expert_map, self.size.width, height - 3)
+        rows = expert_map.scale(stats.expert_map, self.size.width, height - len(lines) - 2)
         layers, experts = len(stats.expert_map), len(stats.expert_map[0])
         is_scaled = (len(rows), len(rows[0])) != (layers, experts)
         lines.append([(f"{layers} layers ↓  {experts} experts →" + "  scaled" * is_scaled, palette.muted)])

@@ -43,6 +43,9 @@ class NativeBackend:
     def adapt(self, model: nn.Module) -> nn.Module:
         return redirect(model, Functions(self.cpu))
 
+    def use_threads(self, count: int) -> None:
+        self.cpu.use_threads(count)
+
     def close(self) -> None:
         self._stacks.clear()
         self.cpu.close()

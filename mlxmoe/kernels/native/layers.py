@@ -54,7 +54,7 @@ class _GroupedProduct:
     def __init__(self, cpu: Processor, projection: Projection, matrices: Matrices) -> None:
         self._cpu, self.matrices = cpu, matrices
         self._bias = None if projection.bias is None else floats(projection.bias)
-        self._scale = None if projection.scale is None else floats(projection.scale)[:, None]
+        self._scale = None if projection.scale is None else floats(projection.scale)
 
     def __call__(self, x: Host, experts: Host, slots: Host) -> Host:
         y = self._cpu.matmul(self.matrices, x, slots)

@@ -82,7 +82,12 @@ class Processor:
     """A pool of threads running one instruction set. Unless `exact`, quantized weights meet 8-bit activations."""
 
     def __init__(self, threads: int, exact: bool, instruction_set: str | None = None) -> None:
-        self._cpu = _kernels.processor(instruction_set or instruction_sets()[0], threads, exact)
+        self._instruction_set, self._exact, self._threads = instruction_set or instruction_sets()[0], exact, 0
+        self.use_threads(threads)
+
+    def use_threads(self, count: int) -> None:
+        if count != self._threads:
+            self._cpu, self._threads = _kernels.processor(self._instruction_set, count, self._exact), count
 
     def close(self) -> None:
         del self._cpu

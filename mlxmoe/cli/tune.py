@@ -1,0 +1,66 @@
+"""Time the options that depend on the machine, and keep the winners for later loads of this model."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mlxmoe.cli import flags
+from mlxmoe.errors import OptionError
+from mlxmoe.options import LoadOptions
+from mlxmoe.progress import TerminalReport
+from mlxmoe.ranks.launch import rank_count
+
+SECONDS, MOST_SECONDS = 180, 86_400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Options that you give stay as they are, and are not tried. Run it on an idle machine."
+    parser.add_argument("--seconds", type=float, default=SECONDS, metavar="N", help="to spend (default: 180)")
+    parser.add_argument("--reset", action="store_true", help="forget this model's result instead")
+    flags.add_load_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source, given = flags.model_and_options(arguments)
+    options = LoadOptions.from_keywords(given)
+    if not 0 < arguments.seconds <= MOST_SECONDS:
+        raise OptionError(f"--seconds must be above 0, and at most {MOST_SECONDS:,}, not {arguments.seconds:g}.")
+    if rank_count() > 1:
+        raise OptionError("A model that is spread over ranks cannot be tuned. Run this without mlx.launch.")
+    from mlxmoe.bench.tune import tune
+    from mlxmoe.kernels.backends import choose_backend
+    from mlxmoe.models.tuning import Tuning
+
+    if arguments.reset:
+        backend = choose_backend(options.backend)
+        forgotten = Tuning(source, options, backend).forget()
+        said = "Forgot the tuning of" if forgotten else "There is no tuning of"
+        result = json.dumps({"source": source, "forgotten": forgotten})
+        print(result if arguments.json else f"{said} {source} on the {backend} back end.")
+        return 0
+    with TerminalReport(quiet_stages=("load",)) as report:
+        tuned = tune(source, given, arguments.seconds, report)
+    print(json.dumps(tuned) if arguments.json else "\n".join(_table(tuned)))
+    return 0
+
+
+def _table(result: dict[str, Any]) -> Iterator[str]:
+    from mlxmoe.models.tuning import in_words
+
+    chosen = result["chosen"]
+    yield f"{result['source']}: {result['backend']}, {result['placement']}, about {result['decode_tok_s']:.3g} tok/s\n"
+    if not result["trials"]:
+        yield "There is nothing left to try with these options."
+        return
+    names = [in_words(trial["options"]) for trial in result["trials"]]
+    width = max(map(len, names))
+    yield f"{'choice':{width}}  speed  noise  tokens"
+    for name, trial in zip(names, result["trials"], strict=True):
+        tokens = "same" if trial["same_tokens"] else "DIFFER"
+        kept = "kept" if trial["options"].items() <= chosen.items() else ""
+        yield f"{name:{width}}  {trial['ratio']:4.2f}x  {trial['noise']:5.0%}  {tokens:6}  {kept}".rstrip()
+    if chosen:
+        yield f"\nLater loads use {in_words(chosen)}: {result['ratio']:.2f} times as fast, when timed again."
+    else:
+        yield "\nNothing beat the defaults by more than the noise, so they stay."

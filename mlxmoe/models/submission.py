@@ -1,0 +1,69 @@
+"""Hands a pass's graph to the device, in parts where handing over the whole would cost memory.
+
+MLX allocates an operation's result as it submits it, and holds its inputs until their command buffer has finished.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+
+from mlxmoe.models.caches import arrays_in, arrays_of, leaves
+
+# By default a command buffer ends after 40 or 50 kernels, or as many million elements, of which a stack of experts has
+# more by itself. The host waits once ten are unfinished, and so cannot build the next token's graph in time.
+LARGE_BUFFERS = {"MLX_MAX_OPS_PER_BUFFER": 400, "MLX_MAX_MB_PER_BUFFER": 1_000_000}
+PARTS = 4  # of a decode step
+PARTS_FROM = 4 << 20  # bytes of cache; copying less costs no more than submitting in parts
+LAYERS_FROM = 64  # tokens of prefill
+
+
+class Submitter:
+    def __init__(self) -> None:
+        self.large_buffers = False
+        self._limits = {name: limit for name, limit in LARGE_BUFFERS.items() if name not in os.environ}
+        self._unfinished: deque[mx.array] = deque()  # one for each part, evaluated when that is
+
+    def decoding(self) -> AbstractContextManager[object]:
+        """Only this thread's, and only for now: a prefill would hold every activation in a buffer until it ends."""
+        return mx.config.scoped_update(**self._limits) if self.large_buffers else nullcontext()
+
+    def step(self, outputs: Any, layers: Sequence[Any], cache_bytes: int, has_grown: Callable[[], bool]) -> None:
+        """A decode step, which may be queued behind the last one. `layers` has each layer's cache.
+
+        A cache is written in place only once the last step has finished reading it, and is otherwise copied whole. So
+        each quarter of the layers waits until the last step is past them, which leaves the device two more to work on.
+        """
+        if cache_bytes < PARTS_FROM:
+            self._unfinished.clear()
+            with self.decoding():
+                mx.async_eval(outputs)
+            return
+        # Caches that grow are copied anyway, and MLX's own small buffers let the old ones go a few layers at a time.
+        with nullcontext() if has_grown() else self.decoding():
+            for part in range(1, PARTS):
+                self._submit(_state_of(layers[len(layers) * part // PARTS]), ahead=PARTS - 2)
+            self._submit(arrays_in(outputs), ahead=PARTS - 2)
+
+    def prefill(self, tokens: int, layers: Sequence[Any]) -> None:
+        """A layer at a time, so that the activations of only two exist at once."""
+        if tokens >= LAYERS_FROM:
+            for layer in layers:
+                self._submit(_state_of(layer), ahead=1)
+
+    def _submit(self, arrays: list[mx.array], ahead: int) -> None:
+        if not arrays:  # a layer without a cache
+            return
+        while len(self._unfinished) > ahead:
+            mx.eval(self._unfinished.popleft())
+        # Holding a cache's own array would itself make the next write copy it.
+        marker = mx.depends(mx.array(0), arrays)
+        mx.async_eval(marker)
+        self._unfinished.append(marker)
+
+
+def _state_of(layer: Any) -> list[mx.array]:
+    return arrays_of(list(leaves([layer])))
