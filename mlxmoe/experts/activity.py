@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -31,18 +32,18 @@ class Activity:
         self.read_s = 0.0
         self._counts = experts_per_layer
         self.states = np.full((len(experts_per_layer), max(experts_per_layer, default=0)), ON_DISK, np.uint8)
-        self._firing: dict[int, Host] = {}
+        self._firing: dict[int, list[int]] = {}
         self._deferred = Routing([], [])
 
     def fire(self, layer: int, experts: Host) -> None:
-        self._firing[layer] = experts
+        self._firing[layer] = experts.tolist()
 
     def hit(self, layer: int, chosen: Host) -> None:
         """Count a layer's choices, [tokens, k], all of which were in memory."""
         count = len(np.unique(chosen)) if len(chosen) > 1 else chosen.size
         self.hits += count
         self.resident_hits += count
-        self._firing[layer] = chosen[-1]
+        self._firing[layer] = chosen[-1].tolist()
 
     def defer(self, layer: int, experts: mx.array) -> None:
         """Keep a layer's choice for later: reading it now would stall the GPU."""
@@ -62,12 +63,20 @@ class Activity:
 
     def count(self, routing: Routing) -> None:
         for layer, experts in zip(routing.layers, routing.experts, strict=True):
-            self.hit(layer, by_token(experts))
+            if experts.size > experts.shape[-1]:
+                self.hit(layer, by_token(experts))
+                continue
+            chosen: Any = experts.tolist()  # one token's, for which NumPy would take several times as long
+            while isinstance(chosen[0], list):
+                chosen = chosen[0]
+            self._firing[layer] = chosen
+            self.hits += len(chosen)
+            self.resident_hits += len(chosen)
 
     def as_map(self) -> tuple[str, ...]:
         cells, width = bytearray(self.states), self.states.shape[1]
         for layer, experts in list(self._firing.items()):
-            for expert in experts.tolist():
+            for expert in experts:
                 if cells[layer * width + expert] != READING:
                     cells[layer * width + expert] = FIRING
         text = cells.decode()

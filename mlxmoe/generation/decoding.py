@@ -68,7 +68,7 @@ class Decoding:
         if self._uncounted:
             self._engine.account(self._uncounted)
             self._uncounted = None
-        stats = self._engine.stats()
+        stats = self._engine.stats(for_chunk=True)
         items: list[tuple[Reply, Item]] = []
         for reply, pick, token in picks:
             reply.pending = None

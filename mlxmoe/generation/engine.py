@@ -1,6 +1,7 @@
 """Moves tokens through the network into caches, within the memory plan. Runs on the engine's thread."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from mlxmoe.stats import Stats
 
 Events = Sequence[threading.Event]
 
+MEMORY_READ_EVERY = 0.1  # seconds, for chunks; asking the system costs as much as a layer's graph
+
 
 class Engine:
     def __init__(self, network: Network, conversations: int) -> None:
@@ -27,14 +30,18 @@ class Engine:
             network.backend.name, self.plan.placement, self.plan.context, shared_bytes=self.plan.shared_bytes
         )
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self._memory, self._memory_read_at = machine.memory_in_use(), time.monotonic()
 
     @property
     def plan(self) -> Plan:
         return self.network.experts.plan
 
-    def stats(self) -> Stats:
+    def stats(self, for_chunk: bool = False) -> Stats:
         """Safe from any thread."""
-        experts, (memory, peak) = self.network.experts, machine.memory_in_use()
+        now = time.monotonic()
+        if not for_chunk or now - self._memory_read_at > MEMORY_READ_EVERY:
+            self._memory, self._memory_read_at = machine.memory_in_use(), now
+        experts, (memory, peak) = self.network.experts, self._memory
         activity, plan = experts.activity, experts.plan
         return replace(
             self.latest,

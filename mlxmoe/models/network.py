@@ -147,7 +147,8 @@ class Network:
     def submit_step(self, outputs: Any, caches: Sequence[Cache]) -> None:
         """Start the device on what `step` has built, and on whatever `outputs` were made from that."""
         if self.experts.reads_back:  # all but its end has been computed already
-            mx.async_eval(outputs)
+            with self._submitter.decoding():
+                mx.async_eval(outputs)
             return
         layers = self._group.layers if self._group and self._is_grouped(caches[0]) else caches[0].layers
         before = sum([cache.nbytes for cache in caches])

@@ -61,7 +61,7 @@ class Submitter:
             mx.eval(self._unfinished.popleft())
         # Holding a cache's own array would itself make the next write copy it.
         marker = mx.depends(mx.array(0), arrays)
-        mx.async_eval(marker)
+        mx.async_eval(marker, arrays)
         self._unfinished.append(marker)
 
 

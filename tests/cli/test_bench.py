@@ -73,6 +73,7 @@ def test_a_sweep_beside_mlx_lm(run, olmoe, home, tmp_path, in_this_process):
         assert each["options"]["warm_start"] is False
     assert [sample["bytes_read"] > 0 for sample in whole["samples"][:2]] == [True, False]
     assert small["median"]["hit_rate"] < whole["samples"][1]["hit_rate"] == 1
+    assert small["median"]["resident_rate"] <= small["median"]["hit_rate"] < whole["samples"][1]["resident_rate"] == 1
     assert small["ratios"]["mlx-lm"]["decode"] == small["median"]["decode_tok_s"] / peer["median"]["decode_tok_s"]
     assert result["perplexity"]["tokens"] == 40
     plot = ElementTree.parse(home / "benchmarks/v1.2-1.svg")

@@ -49,6 +49,21 @@ def test_the_next_router_is_asked_in_every_family(tmp_path, family, backend, mon
     assert stats.wasted_prefetches <= 0.1 * stats.prefetches
 
 
+@every_backend
+def test_experts_that_are_read_ahead_were_not_in_memory(olmoe, backend):
+    one = smallest_cache(olmoe)
+    with mlxmoe.load(olmoe, backend=backend, cache=5 * one) as model:
+        one_by_one(model, tiny.IDS)
+        stats = model.stats()
+    read_and_used = stats.expert_hits + stats.expert_misses - stats.resident_hits
+    assert 0 < stats.resident_hits < stats.expert_hits
+    assert 0 <= stats.bytes_read // one - read_and_used <= stats.wasted_prefetches
+    for options in ({"cache": 5 * one, "prefetch": False}, {}):
+        with mlxmoe.load(olmoe, backend=backend, **options) as model:
+            one_by_one(model, tiny.IDS)
+            assert model.stats().resident_hits == model.stats().expert_hits > 0
+
+
 def test_prefetch_can_be_turned_off(olmoe):
     one = smallest_cache(olmoe)
     with mlxmoe.load(olmoe, cache=5 * one, prefetch=False) as model:
@@ -154,7 +169,7 @@ def test_the_cache_gives_way_under_pressure_and_grows_back(olmoe, backend, is_id
 
 @every_backend
 def test_shrinking_gives_the_memory_back(tmp_path, backend):
-    folder = tiny.write_model(tmp_path, intermediate_size=8192)
+    folder = tiny.write_model(tmp_path, intermediate_size=16384)  # each pool is too large for malloc to keep
     gc.disable()  # nothing may have to wait for it
     try:
         with mlxmoe.load(folder, backend=backend, experts="streamed") as model:

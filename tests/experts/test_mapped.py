@@ -1,4 +1,3 @@
-import json
 import mmap
 import sys
 
@@ -46,11 +45,7 @@ def test_metal_is_offered_whole_pages_of_the_mapping(aligned, monkeypatch):
 @pytest.mark.parametrize("layout", ["unaligned", "one tensor each"])
 def test_other_layouts_are_read_in_with_a_hint(tmp_path, layout):
     folder = tiny.write_model(tmp_path, relayout=None if layout == "unaligned" else layouts.one_tensor_each)
-    data = (folder / "model.safetensors").read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(data[8:end])).encode()
-    header += b" " * ((3 - len(header)) % 16 if layout == "unaligned" else -(8 + len(header)) % 16)
-    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    layouts.with_data_at(folder, 3 if layout == "unaligned" else 0)
     assert "mlxmoe convert" in notes_of(folder)
 
 

@@ -12,11 +12,13 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from mlx_lm.utils import load_model
 
 import mlxmoe
+from mlxmoe.formats.copies import convert
+from mlxmoe.formats.recipe import Recipe
 from mlxmoe.kernels import mlx_backend
 from mlxmoe.kernels.dtypes import to_host
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.interface import ExpertMlp, Projection
-from tests.support import tiny
+from tests.support import layouts, tiny
 from tests.support.device import operations, watching
 from tests.support.families import LAYERS
 from tests.support.running import smallest_cache
@@ -63,6 +65,29 @@ def test_mapped_decode_waits_once_a_token_and_does_no_more_than_mlx_lm(tmp_path,
                 list(generate_step(mx.array(PROMPT), peer, max_tokens=TOKENS, **their_options))
             assert 0 < ours.graphs[-2].total() <= theirs.graphs[-1].total()
             assert "".join(model.stats().expert_map).count("#") == 2 * len(model.stats().expert_map)
+
+
+@pytest.mark.parametrize("family", ["olmoe", "qwen3_next", "gpt_oss"])
+@pytest.mark.parametrize(("experts", "is_aligned", "count"), [("mapped", 0, 2), ("streamed", 1, 2), ("mapped", 1, 3)])
+def test_gate_and_up_are_one_product_unless_they_are_used_in_place(tmp_path, family, experts, is_aligned, count):
+    folder = layouts.with_data_at(write(tmp_path / "saved", family), 1)
+    if is_aligned:
+        convert(tmp_path / "saved", folder := tmp_path / "aligned", Recipe(), overwrite=False, report=lambda _: None)
+    with mlxmoe.load(folder, backend="mlx", experts=experts, prefetch=False, early_submit=False) as model:
+        cache = model.new_cache()
+        with watching() as device:
+            model.forward([7], cache)
+    assert sum(graph["GatherQMM"] for graph in device.graphs) == count * LAYERS
+
+
+def test_gate_and_up_of_different_widths_stay_apart(tmp_path):
+    def settings(path):
+        return {"group_size": 32, "bits": 8 if path.endswith("gate_proj") else 4} if "switch_mlp" in path else None
+
+    folder = layouts.with_data_at(tiny.write_model(tmp_path, settings=settings), 1)
+    for experts in ("mapped", "streamed"):
+        with mlxmoe.load(folder, backend="mlx", experts=experts) as model:
+            tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(folder))
 
 
 def test_a_quantized_cache_adds_no_waits(quantized):

@@ -209,3 +209,4 @@ def test_models_health_and_metrics(server):
     )
     assert grown["cached_tokens_total"] == usage.prompt_tokens_details.cached_tokens
     assert server.metrics()["expert_hits_total"] == server.model.stats().expert_hits > 0
+    assert server.metrics()["expert_resident_hits_total"] == server.model.stats().resident_hits > 0

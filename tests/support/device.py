@@ -27,12 +27,14 @@ class Device:
     def __init__(self):
         self.graphs = []  # the operations of each submission
         self.waits = []  # for each, how many submissions were queued behind the one waited for
+        self.unfinished = []  # for each submission, how many before it had not been waited for
         self._finished = 0
         self._made_by = {}
 
     def submit(self, *trees):
         arrays = _arrays_in(trees)
         if graph := operations(arrays):
+            self.unfinished.append(len(self.graphs) - self._finished)
             self.graphs.append(graph)
         for array in arrays:
             self._made_by.setdefault(id(array), (len(self.graphs), array))  # kept, so that its id is not used again

@@ -96,3 +96,12 @@ ORIGINAL = {
     "gpt_oss": gpt_oss,
     "nemotron_h": lambda w: one_tensor_each(torch_convolutions(w), {"fc1": "up_proj", "fc2": "down_proj"}),
 }
+
+
+def with_data_at(folder, remainder):
+    """Pads the header, so that the data starts this far past a multiple of 16 bytes."""
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" " * ((remainder - end) % 16)
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    return folder

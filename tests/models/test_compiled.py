@@ -1,0 +1,71 @@
+"""Compiled blocks. Other tests turn compiling off, since on a CPU it runs a C++ compiler for each new kernel."""
+
+import gc
+
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+import mlxmoe
+from tests.support import tiny
+from tests.support.device import watching
+from tests.support.families import DENSE, MAIN, OTHERS
+from tests.support.running import smallest_cache
+
+QUICK = ["qwen3_moe", "qwen3_next"]
+SLOW = [pytest.param(each, marks=pytest.mark.toolchain) for each in MAIN | OTHERS | DENSE if each not in QUICK]
+
+
+@pytest.fixture(autouse=True)
+def compiling():
+    mx.enable_compile()
+    yield
+    if mx.default_device() == mx.cpu:
+        mx.disable_compile()
+
+
+def decoded(model):
+    """Logits, the replies of a batch, and the count of experts used."""
+    replies = mlxmoe.batch_generate(model, [tiny.IDS[:3], tiny.IDS[3:8]], max_tokens=4, min_tokens=4)
+    return tiny.logits_of(model, tiny.IDS[:12]), replies, model.stats().expert_hits, model.stats().expert_map
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("family", QUICK + SLOW)
+def test_compiling_changes_nothing(tmp_path, family):
+    if family == "muse_spark" and not mx.metal.is_available():
+        pytest.skip("mlx-lm runs it only on Metal")
+    folder, results = tiny.write_model(tmp_path, family), []
+    for is_on in (False, True):
+        with mlxmoe.load(folder, backend="mlx", compile=is_on) as model:
+            results.append(decoded(model))
+            assert bool(model._engine.network._compiled._compiled) == is_on
+    tiny.assert_same(results[1][0], results[0][0])
+    assert results[1][1:] == results[0][1:]
+
+
+@pytest.mark.parametrize("family", QUICK)
+def test_a_step_has_fewer_operations_than_uncompiled_or_than_mlx_lms(tmp_path, family):
+    folder, counts = tiny.write_model(tmp_path, family, tiny.mixed_widths), []
+    for is_on in (True, False):
+        with mlxmoe.load(folder, backend="mlx", compile=is_on) as model, watching() as device:
+            mlxmoe.generate(model, [7], max_tokens=3, min_tokens=3)
+        counts.append(device.graphs[-1].total())
+    with watching() as device:
+        list(generate_step(mx.array([7]), load_model(folder)[0], max_tokens=3))
+    assert counts[0] < counts[1] < device.graphs[-1].total()
+
+
+def test_compiled_graphs_let_go_of_mapped_weights(tmp_path):
+    folder = tiny.write_model(tmp_path, "qwen3_moe", moe_intermediate_size=2048)
+    gc.collect()
+    empty = mx.get_active_memory()
+    with mlxmoe.load(folder, backend="mlx") as model:
+        expected, experts = tiny.logits_of(model), model.stats().expert_bytes
+        model.resize_cache(smallest_cache(folder))
+        tiny.assert_same(tiny.logits_of(model), expected)
+        assert mx.get_active_memory() - empty < experts / 4
+    with mlxmoe.load(folder, backend="mlx") as model:
+        tiny.logits_of(model)
+    assert mx.get_active_memory() - empty < experts / 100
