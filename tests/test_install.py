@@ -3,12 +3,17 @@
 import ctypes
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from mlxmoe import macos
+from mlxmoe.machine import PressureLevel
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_MACOS = "14.0"
@@ -61,6 +66,26 @@ def test_without_a_compiler_it_installs_and_warns(checkout, olmoe, tmp_path):
     backend, messages = install_and_generate(checkout, olmoe, tmp_path, CC="/no/such/compiler")
     assert backend == "mlx"
     assert "SLOWER" in messages
+
+
+@pytest.mark.toolchain
+def test_our_calls_into_macos_agree_with_its_headers(tmp_path):
+    pages = macos.VmStatistics64
+    facts = {
+        f"offsetof(struct vm_statistics64, {name})": getattr(pages, name).offset
+        for name, _ in pages._fields_
+        if name[0] != "_"
+    }
+    facts["HOST_VM_INFO64_REV1_COUNT * 4"] = ctypes.sizeof(pages)
+    facts |= {name: value for name, value in vars(macos).items() if name.startswith(("HOST_", "IOPOL_"))}
+    facts |= {f"DISPATCH_MEMORYPRESSURE_{level.name.removesuffix('ING')}": level.value for level in PressureLevel}
+    headers = "stddef.h", "mach/mach.h", "sys/resource.h", "dispatch/dispatch.h"
+    lines = [f"#include <{name}>" for name in headers] + [
+        f'_Static_assert({fact} == {n}, "");' for fact, n in facts.items()
+    ]
+    (tmp_path / "facts.c").write_text("\n".join(lines))
+    zig = "uv", "tool", "run", "--from", ZIG, "python-zig"
+    run(*zig, "cc", "-target", f"aarch64-macos.{OLDEST_MACOS}", "-c", "facts.c", cwd=tmp_path)
 
 
 @pytest.mark.toolchain
@@ -124,3 +149,17 @@ def test_set_up_names_the_remedy_on_a_mac(tmp_path, macos, chip, python_says, re
     result = subprocess.run(script, env={"PATH": str(tmp_path)}, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1
     assert remedy in result.stderr
+
+
+@pytest.mark.parametrize(("status", "extensions"), [(0, 1), (2, 0)])
+def test_a_mac_without_developer_tools_builds_no_extension(tmp_path, monkeypatch, status, extensions):
+    (tmp_path / "xcode-select").write_text(f"#!/bin/sh\nexit {status}\n")
+    (tmp_path / "xcode-select").chmod(0o755)
+    tools = mock.Mock(build_ext=object)  # only a build's own environment has setuptools
+    for name in ("setuptools", "setuptools.command.build_ext", "setuptools.errors"):
+        monkeypatch.setitem(sys.modules, name, tools)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        patch.setattr(sys, "platform", "darwin")
+        runpy.run_path(ROOT / "setup.py")
+    assert len(tools.setup.call_args.kwargs["ext_modules"]) == extensions

@@ -31,6 +31,7 @@ class Sampler:
         self._penalize = make_repetition_penalty(options.repetition_penalty, PENALTY_WINDOW)
         # A key of its own: MLX's global one would let other work change a seeded reply.
         self._key = mx.random.key(secrets.randbits(64) if options.seed is None else options.seed)
+        self._temperature = mx.array(options.temperature, mx.float32)
         self._counts = mx.zeros((1, vocabulary))  # of the tokens picked
         self._picked = 0
 
@@ -61,8 +62,15 @@ class Sampler:
             logprobs = apply_min_p(logprobs, options.min_p)
         if 0 < options.top_k < logits.shape[-1]:
             logprobs = apply_top_k(logprobs, options.top_k)
-        self._key, key = mx.random.split(self._key)
-        return mx.random.categorical(logprobs / options.temperature, key=key)
+        self._key, token = _categorical(self._key, logprobs, self._temperature)
+        return token
+
+
+@mx.compile
+def _categorical(key: mx.array, logprobs: mx.array, temperature: mx.array) -> tuple[mx.array, mx.array]:
+    """The next key, and a token. As an array, each new temperature needs no kernel of its own."""
+    following, own = mx.random.split(key)
+    return following, mx.random.categorical(logprobs / temperature, key=own)
 
 
 def _scores(given: mx.array, token: mx.array, count: int) -> tuple[mx.array, mx.array, mx.array]:

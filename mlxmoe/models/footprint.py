@@ -186,7 +186,7 @@ def _on_mlx(
         working_per_token=needs.working_per_token + more,
         freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
         gathered=gathered,
-        read_buffer=min(LONGEST_READ, needs.experts),
+        read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
         score_bytes=0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size,
         expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
     )

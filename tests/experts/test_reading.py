@@ -1,6 +1,7 @@
 """The readers, on disks that are slow, hesitant, broken or changed under them."""
 
 import errno
+import mmap
 import os
 import random
 import shutil
@@ -60,7 +61,7 @@ def test_delays_short_reads_and_resizing_change_no_logit(tmp_path, family, backe
     def hesitant(descriptor, buffers, offset):
         time.sleep(rng.choice([0, 0, 0.001, 0.004]))
         return PREADV(
-            descriptor, rng.choice([buffers, [memoryview(buffers[0])[: 4096 if direct_io else 1000]]]), offset
+            descriptor, rng.choice([buffers, [memoryview(buffers[0])[: mmap.PAGESIZE if direct_io else 1000]]]), offset
         )
 
     with exact(folder, backend) as mapped, exact(folder, backend, cache=12 * one, direct_io=direct_io) as model:

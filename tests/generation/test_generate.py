@@ -240,7 +240,8 @@ def test_replies_can_be_interleaved_or_abandoned(model):
     assert [[chunk.token for chunk in reply] for reply in zip(*zip(*streams, strict=True), strict=True)] == expected
 
 
-def test_prefill_reports_progress_and_can_be_cancelled(model):
+def test_prefill_reports_progress_and_can_be_cancelled(model, monkeypatch):
+    monkeypatch.setattr("mlxmoe.experts.plan.LONGEST_MAPPED_CHUNK", CHUNK)  # on a GPU too
     prompt, cancel, reports = tiny.IDS * 30, threading.Event(), []
 
     def on_progress(progress):

@@ -15,6 +15,7 @@ from mlxmoe.formats import files
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.reading import PieceReader
 from mlxmoe.formats.recipe import Recipe
+from mlxmoe.formats.uncached import open_uncached
 from mlxmoe.kernels.dtypes import allocate
 from tests.support import layouts, tiny
 from tests.support.macos import PAGE
@@ -56,7 +57,10 @@ def test_aligned_experts_are_read_straight_into_their_slots(mac, olmoe, tmp_path
     assert (mac.direct_reads > 8, mac.cached_anyway) == (True, 0)
 
 
-def test_the_disk_is_measured_past_the_cache(mac, olmoe):
+def test_the_disk_is_measured_on_a_new_file_past_the_cache(mac, olmoe, monkeypatch):
+    """macOS serves even uncached reads from pages that it has, as it may a model's."""
+    monkeypatch.setattr(bandwidth, "SCRATCH_BYTES", bandwidth.READ_BYTES)
+    monkeypatch.setattr(bandwidth, "open_uncached", lambda path: None if olmoe in path.parents else open_uncached(path))
     assert bandwidth.disk_speed([olmoe / "model.safetensors"]) > 0
     assert (mac.direct_reads > 8, mac.cached_anyway) == (True, 0)
 

@@ -21,7 +21,7 @@ SLOW = [pytest.param(each, marks=pytest.mark.toolchain) for each in MAIN | OTHER
 def compiling():
     mx.enable_compile()
     yield
-    if mx.default_device() == mx.cpu:
+    if not mx.metal.is_available():
         mx.disable_compile()
 
 
@@ -36,7 +36,8 @@ def decoded(model):
 def test_compiling_changes_nothing(tmp_path, family):
     if family == "muse_spark" and not mx.metal.is_available():
         pytest.skip("mlx-lm runs it only on Metal")
-    folder, results = tiny.write_model(tmp_path, family), []
+    changes = {"mamba_expand": 1} if family == "granitemoehybrid" else {}  # or transformers refuses its tokenizer
+    folder, results = tiny.write_model(tmp_path, family, **changes), []
     for is_on in (False, True):
         with mlxmoe.load(folder, backend="mlx", compile=is_on) as model:
             results.append(decoded(model))
@@ -55,6 +56,14 @@ def test_a_step_has_fewer_operations_than_uncompiled_or_than_mlx_lms(tmp_path, f
     with watching() as device:
         list(generate_step(mx.array([7]), load_model(folder)[0], max_tokens=3))
     assert counts[0] < counts[1] < device.graphs[-1].total()
+
+
+def test_a_seed_gives_the_same_reply_compiled_or_not(olmoe):
+    with mlxmoe.load(olmoe, backend="mlx") as lazy:
+        compiled = mlxmoe.generate(lazy, "Hi", max_tokens=30, temperature=0.9, seed=3)
+        mx.disable_compile()
+        assert mlxmoe.generate(lazy, "Hi", max_tokens=30, temperature=0.9, seed=3) == compiled
+        mx.enable_compile()
 
 
 def test_compiled_graphs_let_go_of_mapped_weights(tmp_path):

@@ -39,6 +39,16 @@ def test_quantized_perplexity_is_that_of_the_weights_dequantized(shared_data, ho
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("placement", [{}, {"cache": "1GB", "direct_io": True, "keep_awake": False}], ids=str)
+def test_granite_on_the_stand_in_mac(mac, shared_data, placement):
+    case = json.loads((shared_data / REFERENCES[GRANITE]).read_text("utf-8"))["greedy"][0]
+    with mlxmoe.load(GRANITE, dtype="float32", **placement) as model:
+        chunks = list(mlxmoe.stream_generate(model, case["prompt_tokens"], max_tokens=3))
+    assert [chunk.token for chunk in chunks] == case["tokens"][:3]
+    assert (chunks[-1].stats.backend, mac.cached_anyway) == ("mlx", 0)
+
+
+@pytest.mark.real
 def test_placement_never_changes_granites_logits():
     by_backend = []
     for backend in BACKENDS:

@@ -39,6 +39,15 @@ def test_skipping_equals_masking(tmp_path, family, backend):
         tiny.assert_close(decoded(model, PROMPTS[:1]), expected[:, :1])
 
 
+def test_a_gpu_skips_heads_of_a_16_bit_cache_in_place(mac, llama, tmp_path, monkeypatch):
+    monkeypatch.delattr("mlxmoe.sparsity.mlx_kernels.attend_to_copies")
+    routers = random_routers(llama)
+    groups = routers.origin.layout.groups
+    routers.heads = {n: (0 * weight, np.arange(groups) % 2) for n, (weight, _) in routers.heads.items()}
+    with load(llama, saved(tmp_path / "routers", routers), head_density=0.5, dtype="float16") as model:
+        tiny.assert_close(decoded(model), masked(llama, routers, groups // 2), 0.02)
+
+
 @every_backend
 def test_density_one_and_prefill_are_dense_and_a_tiny_density_keeps_one_group(llama, tmp_path, backend):
     routers = random_routers(llama)

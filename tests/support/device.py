@@ -2,6 +2,7 @@
 
 import io
 import re
+import threading
 from collections import Counter
 from contextlib import contextmanager
 
@@ -62,7 +63,8 @@ def watching():
             original = getattr(owner, name)
 
             def watched(*arguments, **options):
-                note(*arguments)
+                if threading.current_thread().name != "mlxmoe-keep-awake":  # which has a queue of its own
+                    note(*arguments)
                 return original(*arguments, **options)
 
             patch.setattr(owner, name, watched)

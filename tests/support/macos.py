@@ -167,9 +167,14 @@ def _patch_metal(mac, patch):
         return zeros(shape, dtype, **options)
 
     def importing(values, copy=None):
-        if copy is False and values.nbytes % PAGE:
+        if copy is not False:
+            return asarray(values, copy=copy)
+        file = np.frombuffer(values.base.base.base, np.uint8)  # the mapping that it is a strided view of
+        start = values.ctypes.data - file.ctypes.data
+        if start % PAGE or values.nbytes % PAGE:
             raise ValueError("Metal takes only whole pages.")
-        return asarray(values, copy=None)
+        pages = file[start : start + values.nbytes]  # this system's last page is shorter than a Mac's
+        return mx.array(np.pad(pages, (0, values.nbytes - len(pages))).view(values.dtype))
 
     def any_float(a, b, *indices, **options):
         return gather_mm(a.astype(mx.float32), b.astype(mx.float32), *indices, **options).astype(a.dtype)
