@@ -3,8 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,6 +15,8 @@ from mlxmoe.models.tuning import Choices
 STRETCH = 0.2  # seconds of decoding that make one sample, or one token if that is longer
 PROMPT_TOKENS = 2  # a streamed model would take long over more
 REPLY_TOKENS = 512
+CHECKED_TOKENS = (4, 32)  # the least and most, of the greedy reply that every choice must give
+LEAST_STRETCHES = 4  # after a pool has been made anew
 # Student's t for 95%, on both sides, by the least degrees of freedom that it holds for.
 T_95 = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 10: 2.23, 15: 2.14, 30: 2.05}
 
@@ -25,6 +26,7 @@ class Comparison:
     """Of decoding speed, with some changes to the options over that without."""
 
     log_ratios: list[float] = field(default_factory=list)  # of pairs of stretches
+    same_tokens: bool = True
 
     @property
     def ratio(self) -> float:
@@ -48,62 +50,66 @@ class Timer:
         self._text: list[int] = model.tokenizer.encode(PASSAGE)
         self._seeds = count()
         self._changes: Choices = {}
+        self._steps = self._timed_steps()
+        self._expected: list[int] = []
+        self._usual_speeds: list[float] = []
 
-    def _switch(self, changes: Choices) -> bool:
-        """Returns whether the pool has been made anew."""
-        before, self._changes = self._changes, changes
-        if changes != before:
+    @property
+    def usual_speed(self) -> float:
+        return statistics.median(self._usual_speeds)
+
+    def warm_up(self, least: float, most: float) -> None:
+        """For so many seconds, until the pool has filled. Then it makes the reply that every choice must give."""
+        started, is_full = time.monotonic(), False
+        while not self._usual_speeds or time.monotonic() - started < (least if is_full else most):
+            self._stretch(min(STRETCH, least))
+            stats = self._model.stats()
+            is_full = stats.placement == "mapped" or stats.bytes_read >= 0.9 * stats.expert_bytes
+        fewest, longest = CHECKED_TOKENS
+        self._expected = self._greedy(min(max(fewest, int(self.usual_speed * least / 20)), longest))
+
+    def compare(self, changes: Choices, seconds: float, result: Comparison) -> None:
+        """Adds to `result`. It makes at least one round, in the order ABBA."""
+        started, stretch = time.monotonic(), min(STRETCH, seconds / 16)
+        turn = seconds / 8 if rebuilds_pool(changes) else None
+        for rounds in count(1):
+            usual = self._turn({}, stretch, turn)
+            changed = self._turn(changes, stretch, turn)
+            if not result.log_ratios:
+                result.same_tokens = self._greedy(len(self._expected)) == self._expected
+            changed += self._turn(changes, stretch, turn)
+            usual += self._turn({}, stretch, turn)
+            result.log_ratios += [math.log(a / b) for a, b in zip(changed, usual, strict=False)]
+            if (time.monotonic() - started) * (rounds + 0.5) / rounds > seconds:
+                return
+
+    def _turn(self, changes: Choices, stretch: float, seconds: float | None) -> list[float]:
+        """The speeds of one stretch; or of several, for `seconds`, as a pool takes too long to fill for just one."""
+        if changes != self._changes:
+            self._changes = changes
             self._model._reconfigure(changes)
-        return changes != before and (rebuilds_pool(changes) or rebuilds_pool(before))
+            if seconds is not None or self._model.stats().placement == "mapped":
+                next(self._steps)  # which settles the pool, or was given to the GPU before the switch
+        until, speeds = time.monotonic() + (seconds or 0), [self._stretch(stretch)]
+        while seconds is not None and (time.monotonic() < until or len(speeds) < LEAST_STRETCHES):
+            speeds.append(self._stretch(stretch))
+        return speeds
 
-    def greedy(self, changes: Choices, tokens: int) -> list[int]:
-        self._switch(changes)
+    def _stretch(self, seconds: float) -> float:
+        times = [next(self._steps)]
+        while sum(times) < seconds:
+            times.append(next(self._steps))
+        self._on_stretch()
+        if not self._changes:
+            self._usual_speeds.append(len(times) / sum(times))
+        return len(times) / sum(times)
+
+    def _greedy(self, tokens: int) -> list[int]:
+        self._steps = self._timed_steps()  # which ends the open reply; it would decode along with this one
         chunks = api.stream_generate(self._model, self._text[:PROMPT_TOKENS], max_tokens=tokens, min_tokens=tokens)
         return [chunk.token for chunk in chunks]
 
-    def warm_up(self, seconds: float) -> float:
-        """Returns the last tokens a second."""
-        with closing(self._steps()) as steps:
-            until = time.monotonic() + seconds
-            while True:
-                speed = self._stretch(steps, min(STRETCH, seconds))
-                if time.monotonic() > until:
-                    return speed
-
-    def compare(self, changes: Choices, seconds: float, result: Comparison) -> None:
-        """Adds to `result`. It makes at least two rounds, one in each order."""
-        started, stretch = time.monotonic(), min(STRETCH, seconds / 16)
-        turn = seconds / 6 if rebuilds_pool(changes) else 0  # a pool takes too long to fill for one stretch each
-        with closing(self._steps()) as steps:
-            for rounds in count(1):
-                changed_first = self._changes == changes
-                first = self._turn(steps, changes if changed_first else {}, stretch, turn)
-                second = self._turn(steps, {} if changed_first else changes, stretch, turn)
-                changed, usual = (first, second) if changed_first else (second, first)
-                result.log_ratios += [math.log(a / b) for a, b in zip(changed, usual, strict=False)]
-                if rounds % 2 == 0 and (time.monotonic() - started) * (rounds + 1) / rounds > seconds:
-                    return
-
-    def _turn(
-        self, steps: Generator[float, None, None], changes: Choices, stretch: float, seconds: float
-    ) -> list[float]:
-        if self._switch(changes):
-            self._stretch(steps, 2 * stretch)  # for the pool to settle
-        elif self._model.stats().placement == "mapped":
-            next(steps)  # which a GPU was given before the switch
-        until, speeds = time.monotonic() + seconds, [self._stretch(steps, stretch)]
-        while time.monotonic() < until:
-            speeds.append(self._stretch(steps, stretch))
-        return speeds
-
-    def _stretch(self, steps: Generator[float, None, None], seconds: float) -> float:
-        times = [next(steps)]
-        while sum(times) < seconds:
-            times.append(next(steps))
-        self._on_stretch()
-        return len(times) / sum(times)
-
-    def _steps(self) -> Generator[float, None, None]:
+    def _timed_steps(self) -> Iterator[float]:
         """The seconds that each token takes. They are sampled, since a greedy reply that repeats flatters a cache."""
         tokens = min(REPLY_TOKENS, self._model.stats().context_limit - PROMPT_TOKENS)
         for seed in self._seeds:

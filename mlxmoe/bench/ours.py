@@ -37,6 +37,7 @@ class Mlxmoe:
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
     with api.load(source, on_progress=lambda _: None, **options) as model:
         samples = time_job(Mlxmoe(model), job)
-        stats = model.stats()
+        stats, tuned = model.stats(), model._engine.network.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
-    return facts | {"direct_io": stats.direct_io, "ranks": list(map(asdict, stats.ranks)), "samples": samples}
+    facts |= {"direct_io": stats.direct_io, "tuned": tuned}
+    return facts | {"ranks": list(map(asdict, stats.ranks)), "samples": samples}

@@ -72,6 +72,7 @@ def _about(run: Run) -> str:
     if run["engine"] == "mlxmoe":
         where = "mapped" if run["placement"] == "mapped" else f"streamed through {format_size(run['expert_bytes'])}"
         given = [f"{name}={value}" for name, value in run["options"].items() if name != "cache"]
+        given += [f"{name}={value} (tuned)" for name, value in run.get("tuned", {}).items()]
         return f": {', '.join([run['backend'], where, *given])}"
     if run["engine"] == "llama-bench":
         return (

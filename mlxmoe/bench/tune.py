@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxmoe import api, machine
-from mlxmoe.bench.comparison import PROMPT_TOKENS, Comparison, Timer, rebuilds_pool
+from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, Timer, rebuilds_pool
 from mlxmoe.errors import OptionError
 from mlxmoe.experts.plan import Plan
 from mlxmoe.formats.source import Source
@@ -17,10 +17,10 @@ from mlxmoe.progress import Progress, Report
 from mlxmoe.stats import Stats
 
 LEAST_GAIN = 1.02  # a smaller one is not worth departing from the defaults for
-# When each stage ends, as a share of the time: warming up, all trials, the promising ones again, the winners together.
-WARM, SCREENED, REPEATED, CONFIRMED = 0.05, 0.6, 0.82, 1.0
+WARM = (0.04, 0.12)  # the least and most of the time that goes to warming up
+# When each stage ends, as a share of the time: all trials, the promising ones again, the winners together.
+SCREENED, REPEATED, CONFIRMED = 0.7, 0.85, 1.0
 MOST_REPEATED = 3
-CHECKED_TOKENS = (4, 32)  # the least and most, of the greedy reply that every trial must reproduce
 LEAST_CONTEXT = PROMPT_TOKENS + CHECKED_TOKENS[1]
 
 
@@ -28,7 +28,10 @@ LEAST_CONTEXT = PROMPT_TOKENS + CHECKED_TOKENS[1]
 class Trial:
     changes: Choices  # the first is the option on trial, and any other goes with it
     comparison: Comparison = field(default_factory=Comparison)
-    same_tokens: bool = True
+
+    @property
+    def same_tokens(self) -> bool:
+        return self.comparison.same_tokens
 
     @property
     def option(self) -> str:
@@ -40,7 +43,7 @@ class Trial:
 
     @property
     def cost(self) -> int:
-        return 2 if rebuilds_pool(self.changes) else 1
+        return 3 if rebuilds_pool(self.changes) else 1
 
     def as_json(self) -> dict[str, Any]:
         figures = {"ratio": self.comparison.ratio, "noise": self.comparison.noise, "same_tokens": self.same_tokens}
@@ -83,10 +86,8 @@ def best_of(trials: Sequence[Trial]) -> list[Trial]:
 class _Run:
     def __init__(self, model: Model, seconds: float, report: Report) -> None:
         self._seconds, self._report, self._started = seconds, report, time.monotonic()
-        self._timer, self._doing = Timer(model, self._show), "Warming up"
-        self.speed = self._timer.warm_up(seconds * WARM)
-        tokens = min(max(CHECKED_TOKENS[0], int(self.speed * seconds / 400)), CHECKED_TOKENS[1])
-        self._expected = self._timer.greedy({}, tokens)
+        self.timer, self._doing = Timer(model, self._show), "Warming up"
+        self.timer.warm_up(*(share * seconds for share in WARM))
 
     def _show(self) -> None:
         done = min(99, int(100 * (time.monotonic() - self._started) / self._seconds))
@@ -96,13 +97,11 @@ class _Run:
         return self._started + stage * self._seconds - time.monotonic()
 
     def time(self, trials: Sequence[Trial], stage: float, doing: str) -> None:
-        """They share what is left of the stage. A trial gets its two rounds, however little that is."""
+        """They share what is left of the stage. A trial gets its one round, however little that is."""
         for number, trial in enumerate(trials):
             self._doing = f"{doing} {in_words(trial.changes)}"
-            until = time.monotonic() + self._left(stage) * trial.cost / sum(each.cost for each in trials[number:])
-            if not trial.comparison.log_ratios:
-                trial.same_tokens = self._timer.greedy(trial.changes, len(self._expected)) == self._expected
-            self._timer.compare(trial.changes, max(0, until - time.monotonic()), trial.comparison)
+            seconds = self._left(stage) * trial.cost / sum(each.cost for each in trials[number:])
+            self.timer.compare(trial.changes, max(0, seconds), trial.comparison)
 
     def choose(self, trials: Sequence[Trial]) -> Trial | None:
         """The winners together, timed afresh; or None if there are none, or they then do not win."""
@@ -137,7 +136,7 @@ def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) 
         "source": str(source),
         "backend": stats.backend,
         "placement": stats.placement,
-        "decode_tok_s": run.speed,
+        "decode_tok_s": run.timer.usual_speed,
         "trials": [trial.as_json() for trial in trials],
         "chosen": chosen,
         "ratio": winner.comparison.ratio if winner else 1.0,

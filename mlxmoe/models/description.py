@@ -63,7 +63,7 @@ def describe(source: Source, options: LoadOptions) -> Description:
     if sparsity := plan_sparsity(replace(checkpoint, matrices=matrices), backend, options):
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)
     if rank_count() == 1:
-        options = Tuning(source, options, backend).apply(options, needs, report)
+        options = replace(options, **Tuning(source, options, backend).choices(options, needs, report))
     memory = memory_now(needs.on_gpu)
     try:
         own = replace(needs, experts=needs.experts // rank_count())

@@ -62,7 +62,8 @@ class Network:
         needs = measure(checkpoint, anatomy, backend, options.dtype)
         if sparsity := plan_sparsity(checkpoint, backend, options):
             needs = replace(needs, shared=needs.shared + sparsity.nbytes)
-        options = tuning.apply(options, needs, report) if tuning else options
+        self.tuned = tuning.choices(options, needs, report) if tuning else {}
+        options = replace(options, **self.tuned)
         self.vocabulary, self._kv_bits, self._is_fused = anatomy.vocabulary, options.kv_bits, anatomy.is_fused
         self.experts = experts = PlacedExperts(checkpoint, needs, options, peers.share if peers else None)
         report(Progress("note", f"{experts.plan.summary} The back end is {backend}."))

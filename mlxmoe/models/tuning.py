@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +61,15 @@ class Tuning:
                 raise write_error(path, error) from None
         return bool(paths)
 
-    def apply(self, options: LoadOptions, needs: Footprint, report: Report) -> LoadOptions:
-        """The options, with the chosen ones wherever the user has not spoken."""
+    def choices(self, options: LoadOptions, needs: Footprint, report: Report) -> Choices:
+        """Those that were chosen, of the options that the user has not given."""
         with suppress(CapacityError):  # the load will say so
             plan = make_plan(needs, options, memory_now(needs.on_gpu))
             if options.tuned and (chosen := self._read(plan, report)) is not None:
                 used = _still_open(chosen, options, plan)
                 report(Progress("note", f"Tuned by `mlxmoe tune`: {in_words(used) or 'the options stay as they are'}."))
-                return replace(options, **used)
-        return options
+                return used
+        return {}
 
     def _read(self, plan: Plan, report: Report) -> Choices | None:
         path = self._path(plan.placement)

@@ -83,7 +83,7 @@ class Machine:
         self._changes = changes
 
     def stats(self):
-        return SimpleNamespace(placement="streamed", context_limit=4096)
+        return SimpleNamespace(placement="streamed", context_limit=4096, bytes_read=1, expert_bytes=1)
 
     def stream_generate(self, prompt, max_tokens, **_):
         for _ in range(max_tokens):
@@ -134,6 +134,12 @@ def test_later_loads_use_the_result_but_explicit_options_win(olmoe, capsys):
     for is_there in (True, False):
         assert json.loads(run(capsys, "--model", olmoe, "--reset", "--json")[1])["forgotten"] == is_there
     assert loaded(olmoe, experts="streamed")[0].prefetch
+
+
+def test_a_benchmark_says_what_was_tuned(olmoe, capsys):
+    save(olmoe, "mapped", {"threads": 1})
+    assert main(["bench", "--model", str(olmoe), "--random", "4", "-m", "2"]) == 0
+    assert "threads=1 (tuned)" in capsys.readouterr().out
 
 
 def test_a_result_is_for_one_machine(olmoe, monkeypatch):
