@@ -96,12 +96,16 @@ class Plan:
     def total_bytes(self) -> int:
         return self.fixed_bytes + self.needs.per_token * self.context
 
-    def next_chunk(self, position: int, tokens_held: int) -> int:
-        """The tokens that a prefill may compute at once after `position`, while all caches hold `tokens_held`."""
+    def in_tokens(self, nbytes: int) -> int:
+        """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
+        return nbytes // (self.kv_per_token or self.needs.per_token or 1)
+
+    def next_chunk(self, position: int, kv_bytes: int) -> int:
+        """The tokens that a prefill may compute at once after `position`, while all caches take `kv_bytes`."""
         needs = self.needs
         if not needs.on_gpu:
             return self.chunk
-        free = self.kv_tokens * needs.per_token - tokens_held * needs.kv_per_token
+        free = self.kv_tokens * needs.per_token - kv_bytes
         room = FREE_SHARE * free + (self.chunk - CHUNK) * needs.working_per_token + self.lent_bytes
 
         def fits(tokens: int) -> bool:
@@ -111,7 +115,7 @@ class Plan:
 
         return max(filter(fits, GPU_CHUNKS), default=GPU_CHUNKS[0])
 
-    def with_loan(self, position: int, tokens_held: int, remaining: int) -> "Plan":
+    def with_loan(self, position: int, kv_bytes: int, remaining: int) -> "Plan":
         """The plan in which the pool pays for longer chunks, if the rest of a prompt would then read less."""
         loan = min(int(self.expert_bytes * LOAN_SHARE), self.expert_bytes - self.needs.smallest_cache)
         if self.lent_bytes or self.placement != "streamed" or not self.needs.on_gpu:
@@ -119,7 +123,7 @@ class Plan:
         lent = replace(self, expert_bytes=self.expert_bytes - loan, lent_bytes=loan)
 
         def reads(plan: Plan) -> int:
-            chunks = math.ceil(remaining / plan.next_chunk(position, tokens_held))
+            chunks = math.ceil(remaining / plan.next_chunk(position, kv_bytes))
             return chunks * (plan.needs.experts - plan.expert_bytes)
 
         refills = lent.expert_bytes + self.expert_bytes  # the pool is made anew, twice
@@ -141,10 +145,10 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     whole = needs.shared + working + needs.experts
     # macOS finds more memory than any estimate by compressing other programs', so the user may insist.
     if options.experts == "mapped" and memory.working_set and system < min(capped, whole + reserved):
-        system = max(system, min(memory.working_set, whole + reserved))
+        spared, system = system, max(system, min(memory.working_set, whole + reserved))
         warning = (
-            f"The mapped model takes {format_size(whole)}, and {format_size(memory.available)} of memory is available. "
-            "Other programs may be compressed or swapped to make room; streaming the experts would spare them."
+            f"Mapped, the model and its context take {format_size(system)}, and {format_size(spared)} can be spared. "
+            "Other programs may be compressed or swapped to make room; streaming the experts would avoid that."
         )
     is_capped, total = capped < system, int(min(capped, system))
 

@@ -97,7 +97,7 @@ class Batch:
         engine, caches = self._engine, [reply.cache for reply in replies if reply.cache is not None]
         # What one cache holds beyond its tokens, such as recurrent state, any other will need too.
         beyond = min((engine.size_of(cache) - len(cache) for cache in caches if len(cache)), default=0)
-        logits = engine.network.vocabulary * LOGIT_BYTES // max(1, engine.plan.kv_per_token)
+        logits = engine.plan.in_tokens(engine.network.vocabulary * LOGIT_BYTES)
         sizes = [
             max(len(reply.tokens) + beyond, engine.size_of(reply.cache) if reply.cache is not None else 0)
             + min(growth, reply.remaining)

@@ -100,7 +100,7 @@ class Engine:
 
     def size_of(self, cache: Cache) -> int:
         """In the plan's unit, tokens, but counting spare room and recurrent state."""
-        return max(len(cache), cache.nbytes // max(1, self.plan.kv_per_token))
+        return max(len(cache), self.plan.in_tokens(cache.nbytes))
 
     def room_beside(self, caches: Sequence[Cache]) -> int:
         """The tokens that the plan has memory for, less what all other caches take."""
@@ -135,7 +135,7 @@ class Engine:
 
     def next_chunk(self, cache: Cache, remaining: int, may_borrow: bool) -> int:
         """How many of a prompt's `remaining` tokens to compute at once."""
-        held = self.plan.kv_tokens - self.room_beside(())
+        held = sum(each.nbytes for each in self._caches)
         if may_borrow:
             self.network.experts.lend_for_prefill(len(cache), held, remaining)
         return self.plan.next_chunk(len(cache), held)

@@ -104,7 +104,7 @@ def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
     filled = [cache for cache in leaves(caches) if getattr(cache, "keys", None) is not None]
     if not all(cache.keys.shape[-1] == cache.values.shape[-1] in FUSED_HEADS for cache in filled):
         return False
-    return not filled or any(callable(each) and can_intercept(each) for each in model.modules())  # or it is by hand
+    return any(callable(each) and can_intercept(each) for each in model.modules())  # or it is by hand
 
 
 def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:
@@ -179,6 +179,8 @@ def _on_mlx(
     doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
     more = needs.working_per_token if doubles else 0
     heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
+    attends = anatomy.kv_per_token or anatomy.window_per_token
+    holds_scores = attends and not (needs.on_gpu and anatomy.fuses_attention)
     latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
     return replace(
         needs,
@@ -187,7 +189,7 @@ def _on_mlx(
         freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
         gathered=gathered,
         read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
-        score_bytes=0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size,
+        score_bytes=LIVE_SCORES * heads * size if holds_scores else 0,
         expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
     )
 

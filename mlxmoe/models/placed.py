@@ -171,9 +171,9 @@ class PlacedExperts:
         self.store.configure(options)
         self.store.cache.finish_reads()
 
-    def lend_for_prefill(self, position: int, tokens_held: int, remaining: int) -> None:
+    def lend_for_prefill(self, position: int, kv_bytes: int, remaining: int) -> None:
         """Let the pool pay for longer chunks, if that saves reads. Decoding takes the memory back."""
-        if (plan := self.plan.with_loan(position, tokens_held, remaining)) is not self.plan:
+        if (plan := self.plan.with_loan(position, kv_bytes, remaining)) is not self.plan:
             self._change_to(plan)
 
     def end_loan(self) -> None:

@@ -80,6 +80,20 @@ def test_the_pool_pays_for_longer_chunks_and_gets_its_memory_back(mac, tmp_path,
         tiny.assert_close(after_prefill(model), tiny.reference_logits(folder, LONG)[-2:])
 
 
+def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
+    """Its cache does not grow, though its scores are counted for each token."""
+    sizes = dict(layer_types=["sliding_attention"] * 2, sliding_window=1024, max_position_embeddings=10**6)
+    folder = tiny.write_model(tmp_path, "gemma4_text", **sizes)
+    mac.vm_stat = mac.pages() | {"free": 0, "purgeable": 0, "file-backed": 6000}
+    with mlxmoe.load(folder) as model:
+        mlxmoe.batch_generate(model, [LONG[:300], LONG[:300]], max_tokens=8, min_tokens=8)
+        *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1)
+        cache = model.new_cache()
+        model.prefill(LONG[:300], cache)
+        assert model._engine.size_of(cache) < 500
+    assert last.stats.cached_tokens >= 299
+
+
 def test_a_loan_is_made_only_where_it_saves_reads():
     plan = make_plan(NEEDS, LoadOptions(memory="20GB"), Memory(64 * GB))
     assert plan.with_loan(0, 0, plan.next_chunk(0, 0)) is plan
@@ -96,8 +110,8 @@ def test_a_chunk_always_fits_in_the_plan():
         plan = make_plan(needs, LoadOptions(), Memory(available))
         position = rng.randrange(plan.context - 64)
         held = rng.randrange(position, plan.kv_tokens - 63)
-        plan = plan.with_loan(position, held, plan.context - position)
-        chunks.add(chunk := plan.next_chunk(position, held))
+        plan = plan.with_loan(position, held * needs.kv_per_token, plan.context - position)
+        chunks.add(chunk := plan.next_chunk(position, held * needs.kv_per_token))
         fixed = needs.shared + plan.expert_bytes + needs.working + max(0, chunk - CHUNK) * needs.working_per_token
         scores = needs.score_bytes * chunk * (position + chunk)
         assert fixed + scores + (held + chunk) * needs.kv_per_token <= 0.9 * available
