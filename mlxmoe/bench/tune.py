@@ -47,7 +47,7 @@ class Trial:
 
     def as_json(self) -> dict[str, Any]:
         figures = {"ratio": self.comparison.ratio, "noise": self.comparison.noise, "same_tokens": self.same_tokens}
-        return {"option": self.option, "value": self.changes[self.option], "options": self.changes} | figures
+        return {"options": self.changes} | figures
 
 
 def alternatives(stats: Stats, plan: Plan, options: LoadOptions) -> Iterator[Choices]:
@@ -104,7 +104,7 @@ class _Run:
             self.timer.compare(trial.changes, max(0, seconds), trial.comparison)
 
     def choose(self, trials: Sequence[Trial]) -> Trial | None:
-        """The winners together, timed afresh; or None if there are none, or they then do not win."""
+        """The winners together, timed afresh, if there are any."""
         self.time(trials, SCREENED, "Trying")
         promising = [trial for trial in trials if trial.same_tokens and trial.comparison.ratio > LEAST_GAIN]
         self.time(best_of(promising)[:MOST_REPEATED], REPEATED, "Trying again")
@@ -114,7 +114,7 @@ class _Run:
         # The best of many trials is partly the luckiest.
         together = Trial({name: value for winner in winners for name, value in winner.changes.items()})
         self.time([together], CONFIRMED, "Confirming")
-        return together if together.wins else None
+        return together
 
 
 def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) -> dict[str, Any]:
@@ -126,20 +126,19 @@ def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) 
             raise OptionError(f"Tuning needs a context of {LEAST_CONTEXT} tokens or more, not {stats.context_limit}.")
         trials = [Trial(each) for each in alternatives(stats, plan, options) if not each.keys() & options.given]
         run = _Run(model, seconds, report)
-        winner = run.choose(trials)
+        together = run.choose(trials)
     for trial in trials:
         if not trial.same_tokens:
             report(Progress("warning", f"{in_words(trial.changes)} changed a greedy reply, so it is not chosen."))
-    chosen = winner.changes if winner else {}
+    chosen = together.changes if together and together.wins else {}
     path = Tuning(source, options, stats.backend).save(stats.placement, plan.needs.experts, chosen)
     return {
         "source": str(source),
         "backend": stats.backend,
         "placement": stats.placement,
         "decode_tok_s": run.timer.usual_speed,
-        "trials": [trial.as_json() for trial in trials],
+        "trials": [{"option": each.option, "value": each.changes[each.option]} | each.as_json() for each in trials],
         "chosen": chosen,
-        "ratio": winner.comparison.ratio if winner else 1.0,
-        "noise": winner.comparison.noise if winner else 0.0,
+        "confirmation": together.as_json() if together else None,
         "path": str(path),
     }

@@ -60,7 +60,9 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
         tokens = "same" if trial["same_tokens"] else "DIFFER"
         kept = "kept" if trial["options"].items() <= chosen.items() else ""
         yield f"{name:{width}}  {trial['ratio']:4.2f}x  {trial['noise']:5.0%}  {tokens:6}  {kept}".rstrip()
-    if chosen:
-        yield f"\nLater loads use {in_words(chosen)}: {result['ratio']:.2f} times as fast, when timed again."
+    if again := result["confirmation"]:
+        figures = f"{again['ratio']:.2f}x, with {again['noise']:.0%} of noise"
+        yield f"\nTimed afresh, {in_words(again['options'])} gave {figures}."
+        yield "Later loads of this model will use that." if chosen else "That is no clear win, so the defaults stay."
     else:
         yield "\nNothing beat the defaults by more than the noise, so they stay."

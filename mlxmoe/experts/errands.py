@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
 
+from mlxmoe.formats.files import MOST_BUFFERS
 from mlxmoe.formats.reading import LONGEST_READ, Piece
-
-MOST_PIECES = 256  # in one read; systems take 1,024
 
 
 class Urgency(IntEnum):
@@ -77,4 +76,4 @@ def _runs(pieces: list[Piece]) -> list[list[Piece]]:
 
 def _adjoin(earlier: list[list[Piece]], later: list[list[Piece]]) -> bool:
     pairs = zip(earlier, later, strict=False)
-    return len(earlier) == len(later) and all(a[-1].continues_with(b[0]) and len(a) < MOST_PIECES for a, b in pairs)
+    return len(earlier) == len(later) and all(a[-1].continues_with(b[0]) and len(a) < MOST_BUFFERS for a, b in pairs)

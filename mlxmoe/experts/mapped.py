@@ -1,6 +1,7 @@
 """Weights that are multiplied where they lie in their file."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -51,11 +52,8 @@ class JoinedWeights(MappedWeights):
         self._matrices, self.shape, self.was_copied = matrices, joined_shape(matrices), True
 
     def as_arrays(self) -> Mapping[str, mx.array]:
-        in_turn = {name: Stored.interleaved([each.parts[name] for each in self._matrices]) for name in self._parts}  # type: ignore[misc]
-        parts = self.encoding.parts(self.shape)
-        arrays = {name: array.reshape(parts[name][1]) for name, array in self._files.load_all(in_turn).items()}
-        mx.eval(arrays)
-        return arrays
+        stacks: dict[str, Any] = {name: [matrix.parts[name] for matrix in self._matrices] for name in self._parts}
+        return self._files.load_joined(stacks)
 
 
 def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights]:

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,8 @@ from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, numpy_type, to_host
 
 MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB or more
 GPU_ALIGNMENT = 16  # bytes; enough for any vector type that Metal's kernels load
-LOAD_THREADS = 8
+MOST_BUFFERS = 256  # in one read; systems take 1,024
+LOAD_THREADS = 4  # as in MLX's own loader
 LOAD_READ = 2 << 20  # bytes
 LEAST_SHARE = 512 << 10  # bytes that are worth starting a thread for
 
@@ -57,11 +58,15 @@ class Files:
         return self._identities[path] == _identity(found)
 
     def _read(self, region: Region, into: Host) -> None:
-        span = into.reshape(-1, copy=False).view(np.uint8) if region.is_packed else None
-        span = np.empty(region.end - region.offset, np.uint8) if span is None else span
-        read_fully(region.path, self._descriptors[region.path], [span.data], region.offset, region.end)
+        if region.is_packed:
+            spans = [_bytes_of(each) for each in ([into] if into.flags.c_contiguous else into)]
+        else:
+            spans = [np.empty(region.end - region.offset, np.uint8)]
+        read_fully(
+            region.path, self._descriptors[region.path], [span.data for span in spans], region.offset, region.end
+        )
         if not region.is_packed:
-            into[...] = region.within(span, region.offset)
+            into[...] = region.within(spans[0], region.offset)
 
     def _fill(self, targets: Iterable[tuple[Stored, Host]]) -> None:
         """On several threads, as one cannot keep an SSD busy."""
@@ -103,6 +108,20 @@ class Files:
                     else:
                         row[: member.shape[0]] = member
         self._fill(targets)
+        return arrays
+
+    def load_joined(self, stacks: Mapping[str, Sequence[Stored]]) -> dict[str, mx.array]:
+        """Each list of stacks as one, in which an expert has the rows of the first, then those of the next."""
+        arrays = {}
+        for name, parts in stacks.items():
+            experts, rows, columns = parts[0].shape
+            arrays[name] = mx.zeros((experts, len(parts) * rows, columns), mlx_type(parts[0].dtype))
+        mx.eval(arrays)
+        self._fill(
+            target
+            for name, parts in stacks.items()
+            for target in zip(parts, np.split(to_host(arrays[name]), len(parts), axis=1), strict=True)
+        )
         return arrays
 
     def member(self, tensor: Stored | Ragged, index: int) -> Host:
@@ -158,17 +177,25 @@ class Files:
         return array
 
 
+def _bytes_of(values: Host) -> Host:
+    return values.reshape(-1, copy=False).view(np.uint8)
+
+
 def _reads(tensor: Stored, into: Host) -> Iterator[tuple[Region, Host]]:
     """The tensor in parts that can be read at once, each with its place."""
     start = 0
     for region in tensor.regions:
         place = into[start : start + region.shape[0]] if region.shape else into
         start += len(place) if region.shape else 0
-        if region.is_packed:
-            span = place.reshape(-1, copy=False).view(np.uint8)
+        if region.is_packed and place.flags.c_contiguous:
+            span = _bytes_of(place)
             for at in range(0, len(span), LOAD_READ):
                 part = span[at : at + LOAD_READ]
                 yield Region(region.path, region.offset + at, "uint8", part.shape, part.strides), part
+        elif region.is_packed:  # one read scatters several experts
+            count = max(1, min(MOST_BUFFERS, LOAD_READ // place[0].nbytes))
+            for at in range(0, len(place), count):
+                yield Stored((region,)).rows(at, at + count).regions[0], place[at : at + count]
         elif len(region.shape) < 3:
             yield region, place
         else:  # an expert at a time, so that the gaps between them are not read

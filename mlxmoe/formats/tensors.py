@@ -66,12 +66,6 @@ class Stored:
     def joined(cls, tensors: Sequence["Stored"]) -> "Stored":
         return cls(tuple(region for tensor in tensors for region in tensor.regions))
 
-    @classmethod
-    def interleaved(cls, stacks: Sequence["Stored"]) -> "Stored":
-        """The first member of each stack, then the second of each, and so on."""
-        members = (member for each in zip(*(stack.members for stack in stacks), strict=True) for member in each)
-        return cls(tuple(replace(m, shape=(1, *m.shape), strides=(0, *m.strides)) for m in members))
-
     @property
     def dtype(self) -> str:
         return self.regions[0].dtype

@@ -102,7 +102,7 @@ def chosen_on(machine, monkeypatch):
     choices = [{"prefetch": False}, {"compile": False}, *({"io_threads": n} for n in (4, 16, 32)), {"direct_io": True}]
     winner = tune._Run(machine, 180, lambda _: None).choose(list(map(tune.Trial, choices)))
     assert machine.now < 190
-    return winner.changes if winner else {}
+    return winner.changes if winner and winner.wins else {}
 
 
 def test_noise_and_drift_are_not_taken_for_wins(monkeypatch):

@@ -119,7 +119,7 @@ def _parts(ids):
 
 
 def assert_close(result, expected, tolerance=1e-4):
-    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
 
 
 def assert_same(result, expected):
