@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxmoe.cli import flags
 from mlxmoe.errors import OptionError
-from mlxmoe.options import LoadOptions
+from mlxmoe.options import check_options
 from mlxmoe.progress import TerminalReport
 from mlxmoe.ranks.launch import rank_count
 
@@ -17,27 +17,24 @@ SECONDS, MOST_SECONDS = 180, 86_400
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Options that you give stay as they are, and are not tried. Run it on an idle machine."
     parser.add_argument("--seconds", type=float, default=SECONDS, metavar="N", help="to spend (default: 180)")
-    parser.add_argument("--reset", action="store_true", help="forget this model's result instead")
+    parser.add_argument("--reset", action="store_true", help="forget all of this model's results instead")
     flags.add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     source, given = flags.model_and_options(arguments)
-    options = LoadOptions.from_keywords(given)
+    check_options(**given)
     if not 0 < arguments.seconds <= MOST_SECONDS:
         raise OptionError(f"--seconds must be above 0, and at most {MOST_SECONDS:,}, not {arguments.seconds:g}.")
     if rank_count() > 1:
         raise OptionError("A model that is spread over ranks cannot be tuned. Run this without mlx.launch.")
     from mlxmoe.bench.tune import tune
-    from mlxmoe.kernels.backends import choose_backend
-    from mlxmoe.models.tuning import Tuning
+    from mlxmoe.models.tuning import forget
 
     if arguments.reset:
-        backend = choose_backend(options.backend)
-        forgotten = Tuning(source, options, backend).forget()
-        said = "Forgot the tuning of" if forgotten else "There is no tuning of"
-        result = json.dumps({"source": source, "forgotten": forgotten})
-        print(result if arguments.json else f"{said} {source} on the {backend} back end.")
+        forgotten = forget(source)
+        said = f"Forgot the tuning of {source}." if forgotten else f"{source} has not been tuned."
+        print(json.dumps({"source": source, "forgotten": forgotten}) if arguments.json else said)
         return 0
     with TerminalReport(quiet_stages=("load",)) as report:
         tuned = tune(source, given, arguments.seconds, report)

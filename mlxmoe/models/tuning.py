@@ -36,8 +36,8 @@ class Tuning:
     def __init__(self, source: Source, options: LoadOptions, backend: str) -> None:
         self._source = name_of(source)
         host = sys.platform, machine.chip(), machine.usable_cores(), round(psutil.virtual_memory().total / 2**30)
-        key = self._source, options.bits, options.expert_bits or options.bits, backend, host
-        self._name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        setting = options.bits, options.expert_bits or options.bits, backend, host
+        self._name = f"{_digest(self._source)}-{_digest(setting)}"
 
     def _path(self, placement: str) -> Path:
         return folders.tunings() / f"{self._name}-{placement}.json"
@@ -50,16 +50,6 @@ class Tuning:
         except OSError as error:
             raise write_error(path, error) from None
         return path
-
-    def forget(self) -> bool:
-        """Returns whether there was anything to forget."""
-        paths = list(folders.tunings().glob(f"{self._name}-*.json"))
-        for path in paths:
-            try:
-                path.unlink(missing_ok=True)
-            except OSError as error:
-                raise write_error(path, error) from None
-        return bool(paths)
 
     def choices(self, options: LoadOptions, needs: Footprint, report: Report) -> Choices:
         """Those that were chosen, of the options that the user has not given."""
@@ -89,6 +79,21 @@ class Tuning:
             remedy = "Run `mlxmoe tune` again, or forget it with `mlxmoe tune --reset`."
             report(Progress("warning", f"The tuning in {path} is not used: {str(error).rstrip('.')}. {remedy}"))
             return None
+
+
+def forget(source: Source) -> bool:
+    """All of this model's results, whatever their options. Returns whether there were any."""
+    paths = list(folders.tunings().glob(f"{_digest(name_of(source))}-*.json"))
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise write_error(path, error) from None
+    return bool(paths)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _still_open(chosen: Choices, options: LoadOptions, plan: Plan) -> Choices:

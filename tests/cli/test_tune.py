@@ -132,7 +132,7 @@ def test_later_loads_use_the_result_but_explicit_options_win(olmoe, capsys):
     for options in ({"experts": "streamed", "tuned": False}, {"experts": "mapped"}, {"experts": "streamed", "bits": 4}):
         assert "Tuned" not in loaded(olmoe, **options)[1]
     for is_there in (True, False):
-        assert json.loads(run(capsys, "--model", olmoe, "--reset", "--json")[1])["forgotten"] == is_there
+        assert json.loads(run(capsys, "--model", olmoe, "--reset", "--bits", 2, "--json")[1])["forgotten"] == is_there
     assert loaded(olmoe, experts="streamed")[0].prefetch
 
 
