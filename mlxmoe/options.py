@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import sys
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -63,10 +64,11 @@ class _Options:
 
     def _number(self, name: str, most: float = math.inf, zero: bool = True, least: float = 0) -> None:
         value = getattr(self, name)
-        is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-        if not is_number or not least <= value <= most or (value == 0 and not zero):
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        is_finite = is_number and abs(value) <= sys.float_info.max  # a whole number may be too large for a float
+        if not is_finite or not least <= value <= most or (value == 0 and not zero):
             limit = (f"of {least} or more" if zero else "above 0") + (f", up to {most}" if most < math.inf else "")
-            raise OptionError(f"{name} must be a number {limit}, not {value!r}.")
+            raise OptionError(f"{name} must be a number {limit}, not {value!r:.60}.")
         setattr(self, name, float(value))
 
     def _choice(self, name: str, choices: Sequence[object]) -> None:

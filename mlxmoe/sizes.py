@@ -3,13 +3,15 @@
 import re
 from decimal import Decimal
 from numbers import Integral
+from typing import Any
 
 from mlxmoe.errors import OptionError
 
 
-def parse_size(name: str, value: object) -> int:
+def parse_size(name: str, value: Any) -> int:
     """Read a number of bytes, or text such as "512MiB" (powers of 1024) or "8GB" (powers of 1000)."""
-    if isinstance(value, Integral | float) and not isinstance(value, bool) and 0 <= float(value) < 2**63:
+    is_number = isinstance(value, Integral | float) and not isinstance(value, bool)
+    if is_number and 0 <= value < 2**63:
         return int(value)
     match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])(i?))?b?", value.strip().lower())
     if not match:

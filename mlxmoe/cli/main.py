@@ -1,6 +1,7 @@
 """Parses the command line. Commands import the engine only when they run, so that --help is quick."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -52,13 +53,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         run = partial(COMMANDS[arguments.command].run, arguments)
         link = join() if arguments.command in ranks.SPREAD_COMMANDS else None
-        return ranks.run_as_rank(link, run, arguments) if link else int(run())
+        status = ranks.run_as_rank(link, run, arguments) if link else int(run())
+        sys.stdout.flush()  # now, while a failure can be reported
+        return status
     except mlxmoe.Error as error:
         print(f"mlxmoe: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nmlxmoe: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # such as `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        if error.errno == errno.EPIPE:  # such as `| head`
+            return 141
+        print(f"mlxmoe: The disk is full: no space is left for {error.filename or 'the output'}.", file=sys.stderr)
+        return 1

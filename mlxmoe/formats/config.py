@@ -51,16 +51,25 @@ def read_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{folder} has no config.json. Give the folder that holds a model's config and weights.")
     config = read_json(folder / "config.json")
-    for section in _sections(config):
+    for section in sections(config):
         _spell_out_rope(section)
         _restore_older_keys(section)
+        _check_positive(section, folder)
     if config.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text"):  # saved without the vision tower
         config["model_type"] = config["model_type"].removesuffix("_text")
     return config
 
 
-def _sections(config: Config) -> list[Config]:
+def sections(config: Config) -> list[Config]:
     return [section for section in (config.get("text_config"), config) if isinstance(section, dict)]
+
+
+def _check_positive(config: Config, folder: Path) -> None:
+    """A model is built whatever these are, and would fail only in use."""
+    has_experts = any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+    for key in ("rope_theta", "num_experts_per_tok") if has_experts else ("rope_theta",):
+        if isinstance(value := config.get(key), int | float) and not 0 < value < math.inf:
+            raise CheckpointError(f"The {key} in {folder / 'config.json'} must be above 0, not {value}. Fix it.")
 
 
 def _spell_out_rope(config: Config) -> None:
@@ -86,14 +95,14 @@ def _restore_older_keys(config: Config) -> None:
 
 
 def first_count(config: Config, *keys: str) -> int | None:
-    values = (section.get(key) for section in _sections(config) for key in keys)
+    values = (section.get(key) for section in sections(config) for key in keys)
     return next((int(value) for value in values if value is not None and is_whole(value) and value > 0), None)
 
 
 def trained_context(config: Config) -> int | None:
     """None for models that state no limit, such as recurrent ones."""
     stated = first_count(config, "max_position_embeddings", "max_seq_len", "n_positions", "seq_length", "n_ctx")
-    scaling = _sections(config)[0].get("rope_scaling")
+    scaling = sections(config)[0].get("rope_scaling")
     if stated and isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":
         # Users switch YaRN on without raising the stated length.
         return max(stated, int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", 0)))

@@ -9,8 +9,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.architecture import tokenizer_defaults
-from mlxmoe.formats.config import read_json
+from mlxmoe.formats.config import read_json, sections
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
+from mlxmoe.formats.template_limits import limited_rendering
 from mlxmoe.options import is_whole
 from mlxmoe.textfiles import decode_text
 
@@ -45,8 +46,7 @@ def load_from_folder(folder: Path) -> TokenizerWrapper | None:
     if not any((folder / name).is_file() for name in VOCABULARIES):
         return None
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    text_config = config.get("text_config") or {}
-    ends = [token for source in (config, text_config, generation) for token in _ids(source.get("eos_token_id"))]
+    ends = [token for source in (*sections(config), generation) for token in _ids(source.get("eos_token_id"))]
     with tempfile.TemporaryDirectory() as clean:
         copy_files(folder, Path(clean))
         if config:
@@ -55,7 +55,10 @@ def load_from_folder(folder: Path) -> TokenizerWrapper | None:
             tokenizer = tokenizer_utils.load(
                 Path(clean), {"trust_remote_code": False}, ends or None, tokenizer_defaults(config)
             )
-        except Exception as error:  # transformers and tokenizers raise all kinds
+            tokenizer.decode(tokenizer.encode("Hello"))  # some settings are only read then
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # transformers raises all kinds, and a panic in tokenizers is no Exception
             if "trust_remote_code" in str(error):
                 raise CheckpointError(
                     f"The tokenizer in {folder} needs remote code, which mlxmoe never runs. "
@@ -82,12 +85,13 @@ def add_end_of_turn(tokenizer: TokenizerWrapper) -> None:
     reply = "the end of the reply"
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
     try:
-        after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
+        with limited_rendering():
+            after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
     except Exception:  # a broken template is reported when a prompt needs it
         return
     if "<|channel|>" in tokenizer.get_added_vocab():
         return  # gpt-oss may close a reply with the same token as the reasoning before it
-    first = tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
+    first = tokenizer.encode(after.strip()[:1000], add_special_tokens=False)[:1]
     # A template that opens the next turn instead would stop replies at that token, which is right as well.
     if first and getattr(tokenizer.added_tokens_decoder.get(first[0]), "special", False):
         tokenizer.eos_token_ids.add(first[0])

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mlxmoe.errors import OptionError
+from mlxmoe.formats.template_limits import limited_rendering
 from mlxmoe.generation.prompt_formats import FORMATS
 from mlxmoe.options import GenerationOptions
 from mlxmoe.template_file import read_template
@@ -33,18 +35,24 @@ def lay_out(messages: Messages, options: GenerationOptions, tokenizer: Tokenizer
         return _by_name(options.prompt_format, messages, options.template_args, tokenizer)
     if not tokenizer.has_chat_template:
         raise OptionError("This model has no chat template to lay out messages. Give plain text, or a prompt_format.")
-    try:
-        text, history = (
-            tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opens, **options.template_args
+
+    def render(opens_reply: bool) -> Any:
+        with _limited(messages):
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=opens_reply, **options.template_args
             )
-            for opens in (True, False)
-        )
+
+    try:
+        text, history = render(True), render(False)
     except Exception as error:  # a template is a program, and can raise anything
         raise OptionError(
             f"The chat template refused the conversation: {error}. Change the messages, or give a prompt_format."
         ) from error
     return Layout(text, history)
+
+
+def _limited(messages: Messages) -> AbstractContextManager[None]:
+    return limited_rendering(sum(len(message["content"]) for message in messages))
 
 
 def _by_name(name: str, messages: Messages, arguments: Mapping[str, Any], tokenizer: TokenizerWrapper) -> Layout:
@@ -68,9 +76,10 @@ def _by_file(path: Path, messages: Messages, arguments: Mapping[str, Any], token
 
     def render(conversation: Messages, opens_reply: bool) -> str:
         try:
-            texts = render_jinja_template(
-                [conversation], chat_template=template, add_generation_prompt=opens_reply, **variables
-            )[0]
+            with _limited(conversation):
+                texts = render_jinja_template(
+                    [conversation], chat_template=template, add_generation_prompt=opens_reply, **variables
+                )[0]
         except TemplateSyntaxError as error:
             raise OptionError(
                 f"The prompt_format {path} is not valid Jinja, at line {error.lineno}: {error.message} Mend it."

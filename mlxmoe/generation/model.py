@@ -17,7 +17,7 @@ from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source
 from mlxmoe.generation.desk import Desk, Outcome, Request
 from mlxmoe.generation.engine import Engine
-from mlxmoe.generation.prompts import PromptLike, make_prompt, token_ids
+from mlxmoe.generation.prompts import PromptLike, TooLong, make_prompt, token_ids
 from mlxmoe.generation.thread import EngineThread, closed_error
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.kernels.interface import Interrupted
@@ -172,13 +172,17 @@ class Model:
         self._check_open()
         vocabulary, plan = self._engine.network.vocabulary, self._engine.plan
         token_ids([stop for stop in options.stop if isinstance(stop, int)], vocabulary)
-        prompt = make_prompt(given, options, self.tokenizer, vocabulary)
-        if len(prompt.tokens) >= plan.context:
-            raise ContextError(
-                f"The prompt has {len(prompt.tokens):,} tokens, which leaves no room for a reply in a context of "
-                f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt."
-            )
-        return prompt, options
+        try:
+            prompt = make_prompt(given, options, self.tokenizer, vocabulary, plan.context)
+            if len(prompt.tokens) < plan.context:
+                return prompt, options
+            count = f"{len(prompt.tokens):,}"
+        except TooLong:
+            count = f"over {plan.context:,}"
+        raise ContextError(
+            f"The prompt has {count} tokens, which leaves no room for a reply in a context of "
+            f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt."
+        )
 
     def _stream(self, given: PromptLike, options: GenerationOptions) -> Iterator[Chunk]:
         """Checks the prompt now; computes as the result is iterated."""

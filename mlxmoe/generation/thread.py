@@ -1,7 +1,9 @@
 """The one thread on which a model does all its MLX work: a lazy array cannot be evaluated in any other."""
 
+import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -19,7 +21,27 @@ IDLE_SECONDS = 0.5
 _idle_streams: queue.SimpleQueue[mx.Stream] = queue.SimpleQueue()
 
 
+_threads: weakref.WeakSet["EngineThread"] = weakref.WeakSet()
+_has_started, _is_forked = threading.Event(), threading.Event()
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, MLX's own included, and would wait for them for ever."""
+    if _has_started.is_set():
+        _is_forked.set()
+        for thread in _threads:
+            thread.abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def closed_error() -> ClosedError:
+    if _is_forked.is_set():
+        return ClosedError(
+            "mlxmoe cannot run in a process that was forked after it had been used. "
+            'Start processes with spawn instead: multiprocessing.get_context("spawn").'
+        )
     return ClosedError("The model is closed. Load it again.")
 
 
@@ -27,12 +49,21 @@ class EngineThread:
     """Runs jobs one at a time, in the order given."""
 
     def __init__(self) -> None:
+        if _is_forked.is_set():
+            raise closed_error()
+        _has_started.set()
         self.closing = threading.Event()
         self.when_idle: Callable[[], object] | None = None  # called every IDLE_SECONDS that pass without a job
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # the garbage collector may post a job at any moment
         self._thread = threading.Thread(target=self._serve, name="mlxmoe-engine", daemon=True)
         self._thread.start()
+        _threads.add(self)
+
+    def abandon(self) -> None:
+        """After a fork. Whichever thread held the lock is gone."""
+        self._lock = threading.RLock()
+        self.closing.set()
 
     def post(self, job: Callable[[], T]) -> Future[T]:
         result: Future[T] = Future()
