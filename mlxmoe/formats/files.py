@@ -54,8 +54,14 @@ class Files:
     def descriptor(self, path: Path) -> int:
         return self._descriptors[path]
 
-    def is_as_opened(self, path: Path, found: os.stat_result) -> bool:
-        return self._identities[path] == _identity(found)
+    def check_as_opened(self, path: Path, found: os.stat_result) -> None:
+        if self._identities[path] != _identity(found):
+            raise CheckpointError(f"{path} has been changed or replaced since it was opened. Load the model again.")
+
+    def check_mappings(self) -> None:
+        """A write shows through a mapping, and reading past a new end kills the process."""
+        for path in self._mappings:
+            self.check_as_opened(path, os.fstat(self._descriptors[path]))
 
     def _read(self, region: Region, into: Host) -> None:
         if region.is_packed:

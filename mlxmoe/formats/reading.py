@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.files import Files, read_fully
 from mlxmoe.formats.tensors import Region
 from mlxmoe.formats.uncached import aligned_bytes, open_uncached
@@ -88,8 +87,7 @@ class PieceReader:
                 found = path.stat()
             except OSError:  # moved or deleted, which leaves what we have open as it was
                 found = os.fstat(self._descriptors[path])
-            if not self._files.is_as_opened(path, found):
-                raise CheckpointError(f"{path} has been changed or replaced since it was opened. Load the model again.")
+            self._files.check_as_opened(path, found)
 
     def close(self) -> None:
         while self._uncached:

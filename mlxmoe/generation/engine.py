@@ -185,7 +185,7 @@ class Engine:
 
     def account(self, routing: Routing) -> None:
         """Bring the figures up to date with a pass that has been evaluated."""
-        self.network.experts.store.count(routing)
+        self.network.experts.after_pass(routing)
         self.network.experts.kv_bytes = sum(cache.nbytes for cache in self._caches)
 
     def extend(self, tokens: Sequence[int], cache: Cache, logits: bool, stop_on: Events) -> mx.array:

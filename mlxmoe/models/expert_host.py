@@ -51,7 +51,7 @@ class ExpertHost:
     def compute(self, work: Work) -> bytes:
         experts, outputs = self.experts, []
         experts.heed_pressure()
-        experts.keep_wired()
+        experts.before_pass()
         self._pass.is_decoding = len(work.x) < CLEAR_FROM
         size = experts.plan.chunk  # rank 0 may have room for more tokens at once
         for at in range(0, len(work.x), size):
@@ -66,10 +66,11 @@ class ExpertHost:
 
     def _run(self, work: Work) -> Host | None:
         if self._is_fused and work.dtype == "float32":
-            return self._own.run_on_host(work)
-        y = self._own.run(work, from_host(work.x, work.dtype))
-        outputs = None if y is None else to_host(y)
-        self.experts.store.count(self.experts.activity.take_routing())
+            outputs = self._own.run_on_host(work)
+        else:
+            y = self._own.run(work, from_host(work.x, work.dtype))
+            outputs = None if y is None else to_host(y)
+        self.experts.after_pass(self.experts.activity.take_routing())
         return outputs
 
     def result(self, outputs: list[Host]) -> bytes:

@@ -162,7 +162,7 @@ class Network:
     def _output(self, compute: Callable[[], Any]) -> Output:
         try:
             self._pass.check()
-            self.experts.keep_wired()
+            self.experts.before_pass()
             result = compute()
         finally:
             routing = self.experts.activity.take_routing()

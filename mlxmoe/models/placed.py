@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlxmoe import machine
 from mlxmoe.errors import CapacityError
 from mlxmoe.experts import history
-from mlxmoe.experts.activity import ON_DISK, Activity
+from mlxmoe.experts.activity import ON_DISK, Activity, Routing
 from mlxmoe.experts.cache import ExpertCache
 from mlxmoe.experts.mapped import MappedStore
 from mlxmoe.experts.plan import Footprint, Plan, make_plan
@@ -82,7 +82,7 @@ class PlacedExperts:
         self._watch_pressure(self._at_load.available)
 
     def _open_store(self) -> None:
-        self.keep_wired()
+        self._keep_wired()
         if self.is_streamed:
             self.store = self._stream()
         else:
@@ -180,8 +180,16 @@ class PlacedExperts:
         if self.plan.lent_bytes:
             self._change_to(self.plan.without_loan())
 
-    def keep_wired(self) -> None:
-        """Call this before each pass."""
+    def before_pass(self) -> None:
+        self._files.check_mappings()
+        self._keep_wired()
+
+    def after_pass(self, routing: Routing) -> None:
+        """Once it has been evaluated, and before its results are believed."""
+        self._files.check_mappings()
+        self.store.count(routing)
+
+    def _keep_wired(self) -> None:
         if self._limits:
             self._limits.use(self.plan.fixed_bytes, self.kv_bytes)
 

@@ -1,4 +1,5 @@
 import mmap
+import os
 import sys
 
 import mlx.core as mx
@@ -8,10 +9,11 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
+from mlxmoe.experts.mapped import MappedStore
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.recipe import Recipe
 from tests.support import layouts, tiny
-from tests.support.running import needs_native
+from tests.support.running import every_backend, needs_native, refuses
 
 
 @pytest.fixture
@@ -72,8 +74,46 @@ def test_the_mlx_back_end_reads_nothing_back_between_layers(olmoe, aligned, tmp_
 def test_the_native_back_end_reads_the_file_where_it_lies(folder):
     with mlxmoe.load(folder, backend="native") as model:
         assert any(m.path == str(folder / "model.safetensors") for m in psutil.Process().memory_maps())
-        before = tiny.logits_of(model)
-        with (folder / "model.safetensors").open("r+b") as file:
-            file.seek(file.seek(0, 2) // 2)
-            file.write(bytes(100_000))
+        before, found = tiny.logits_of(model), (folder / "model.safetensors").stat()
+        overwrite(folder / "model.safetensors")
+        os.utime(folder / "model.safetensors", ns=(found.st_atime_ns, found.st_mtime_ns))  # so that it goes unnoticed
         assert not np.array_equal(tiny.logits_of(model), before)
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(file.seek(0, 2) // 2)
+        file.write(bytes(100_000))
+
+
+@every_backend
+@pytest.mark.parametrize("change", [overwrite, lambda path: os.truncate(path, 100)], ids=["overwritten", "truncated"])
+def test_a_mapped_file_that_changes_is_an_error(aligned, backend, change):
+    with mlxmoe.load(aligned, backend=backend) as model:
+        reply = mlxmoe.stream_generate(model, "Hi", min_tokens=9)
+        next(reply)
+        change(next(aligned.glob("*.safetensors")))
+        for work in (lambda: next(reply), lambda: tiny.logits_of(model)):
+            with refuses("has been changed or replaced"):
+                work()
+
+
+@needs_native
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_so_is_one_that_changes_in_mid_pass(folder, monkeypatch, tokens):
+    waves = MappedStore.waves
+    with mlxmoe.load(folder, backend="native") as model:
+        monkeypatch.setattr(
+            MappedStore, "waves", lambda *given: overwrite(folder / "model.safetensors") or waves(*given)
+        )
+        with refuses("has been changed or replaced"):
+            model.forward(tiny.IDS[:tokens], model.new_cache())
+
+
+@every_backend
+def test_a_mapped_file_may_be_replaced(aligned, backend):
+    with mlxmoe.load(aligned, backend=backend) as model:
+        before, path = tiny.logits_of(model), next(aligned.glob("*.safetensors"))
+        (aligned / "new").write_bytes(b"other")
+        (aligned / "new").replace(path)
+        tiny.assert_same(tiny.logits_of(model), before)

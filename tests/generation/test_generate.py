@@ -88,7 +88,8 @@ def test_sampling(each_samplers_model):
     assert tokens_of(model, temperature=1.0, seed=1, top_k=10**6) == sampled
 
 
-def test_samples_follow_the_distribution(model):
+def test_samples_follow_the_distribution(each_samplers_model):
+    model = each_samplers_model
     logits = np.array(model.forward([9], model.new_cache()))[0]
     best = np.argsort(-logits)[:3]
     expected = np.exp(logits[best] / 0.2) / np.exp(logits[best] / 0.2).sum()

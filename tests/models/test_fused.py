@@ -1,9 +1,8 @@
 """The fused native layers, against mlx-lm's graph. The MoE families' plain configs are in test_families.py."""
 
-import time
+import os
 
 import numpy as np
-import psutil
 import pytest
 
 import mlxmoe
@@ -11,7 +10,7 @@ from mlxmoe.kernels import reference
 from mlxmoe.models.fused.structure import FAMILIES
 from tests.support import tiny
 from tests.support.families import VOCABULARY
-from tests.support.running import needs_native, smallest_cache
+from tests.support.running import needs_native, smallest_cache, until_asleep
 
 pytestmark = needs_native
 
@@ -107,7 +106,4 @@ def test_the_cache_holds_values_rounded_to_nearest(dtype):
 def test_an_idle_models_threads_sleep(olmoe):
     with mlxmoe.load(olmoe, backend="native", threads=4) as model:
         mlxmoe.generate(model, tiny.IDS, max_tokens=2)
-        time.sleep(0.1)
-        before = sum(psutil.Process().cpu_times()[:2])
-        time.sleep(0.3)
-        assert sum(psutil.Process().cpu_times()[:2]) - before < 0.05
+        until_asleep(os.getpid())

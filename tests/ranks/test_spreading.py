@@ -5,11 +5,9 @@ import json
 import os
 import shutil
 import threading
-import time
 
 import mlx.core as mx
 import numpy as np
-import psutil
 import pytest
 
 import mlxmoe
@@ -18,7 +16,7 @@ from tests.support import exl3_files, layouts, tiny
 from tests.support.families import EXPERTS, LAYERS, MAIN, OTHERS
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.ranks import SCRIPT, started
-from tests.support.running import every_backend, needs_native, refuses, smallest_cache
+from tests.support.running import every_backend, needs_native, refuses, smallest_cache, until_asleep
 
 pytestmark = pytest.mark.xdist_group("ranks")  # so that they are launched only once
 
@@ -235,11 +233,5 @@ def test_a_later_error_on_another_rank_reaches_the_user(ranks, olmoe):
 
 def test_idle_ranks_rest(ranks):
     """A rank that waited on its socket would take a whole core."""
-
-    def used():
-        return np.array([sum(psutil.Process(process.pid).cpu_times()[:2]) for process in ranks.processes])
-
-    time.sleep(0.5)
-    before, began = used(), time.monotonic()
-    time.sleep(1.5)
-    assert (used() - before).max() < 0.5 * (time.monotonic() - began)
+    for process in ranks.processes:
+        until_asleep(process.pid)

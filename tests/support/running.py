@@ -4,7 +4,10 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +31,21 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def until_asleep(process_id):
+    """Until none of its threads but the caller's is running. One that spins never gets there."""
+
+    def is_asleep():
+        tasks = [
+            task for task in Path(f"/proc/{process_id}/task").iterdir() if task.name != str(threading.get_native_id())
+        ]
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            return all((task / "stat").read_text().rpartition(")")[2].split()[0] == "S" for task in tasks)
+
+    if sys.platform != "linux":
+        pytest.skip("only Linux shows each thread's state")
+    until(is_asleep)
 
 
 def placements(folder, **options):
