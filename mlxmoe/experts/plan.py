@@ -129,6 +129,11 @@ class Plan:
         refills = lent.expert_bytes + self.expert_bytes  # the pool is made anew, twice
         return lent if reads(lent) + refills < reads(self) else self
 
+    def resized(self, size: int) -> "Plan":
+        """With this much for the pool and its loan together. The loan keeps its share, as a prefill may be using it."""
+        own = max(self.needs.smallest_cache, size * self.expert_bytes // (self.expert_bytes + self.lent_bytes))
+        return replace(self, expert_bytes=own, lent_bytes=size - own)
+
     def without_loan(self) -> "Plan":
         return replace(self, expert_bytes=self.expert_bytes + self.lent_bytes, lent_bytes=0)
 

@@ -212,7 +212,7 @@ class PlacedExperts:
         before = self.plan.expert_bytes + self.plan.lent_bytes
         if self._pressure and (size := self._pressure.better_size(before)) != before:
             mx.eval(unfinished)
-            self._change_to(replace(self.plan, expert_bytes=size, lent_bytes=0))
+            self._change_to(self.plan.resized(size))
             if size < before:
                 self._warn(f"Memory is running short, so the expert cache has shrunk to {format_size(size)}.")
 

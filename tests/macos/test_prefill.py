@@ -102,6 +102,12 @@ def test_a_loan_is_made_only_where_it_saves_reads():
     assert (lent.total_bytes, lent.without_loan()) == (plan.total_bytes, plan)
 
 
+def test_pressure_during_a_loan_never_enlarges_the_pool():
+    plan = make_plan(NEEDS, LoadOptions(cache="8GB", memory="14GB"), Memory(64 * GB))
+    shrunk = plan.with_loan(0, 0, 32768).resized(6 * GB)
+    assert (shrunk.expert_bytes, shrunk.without_loan()) == (3 * GB, plan.resized(6 * GB))
+
+
 def test_a_chunk_always_fits_in_the_plan():
     rng, chunks = random.Random(0), set()
     for _ in range(300):
