@@ -55,7 +55,7 @@ def load_from_folder(folder: Path) -> TokenizerWrapper | None:
             tokenizer = tokenizer_utils.load(
                 Path(clean), {"trust_remote_code": False}, ends or None, tokenizer_defaults(config)
             )
-            tokenizer.decode(tokenizer.encode("Hello"))  # some settings are only read then
+            tokenizer.encode("Hello")  # some settings are only read then
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # transformers raises all kinds, and a panic in tokenizers is no Exception
