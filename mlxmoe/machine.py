@@ -5,7 +5,6 @@ import platform
 import re
 import resource
 import sys
-import threading
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -79,12 +78,9 @@ def memory_pressure() -> PressureLevel:
 
 
 def lower_disk_priority() -> None:
-    """Let the calling thread's reads wait for those of other threads."""
+    """Let the calling thread's reads wait for those of other threads. Not on Linux, where it gains nothing."""
     if sys.platform == "darwin":
         macos.lower_disk_priority()
-    else:
-        with suppress(psutil.Error, OSError):  # a sandbox may forbid it
-            psutil.Process(threading.get_native_id()).ionice(psutil.IOPRIO_CLASS_BE, 7)
 
 
 def _container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

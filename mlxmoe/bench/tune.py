@@ -1,5 +1,6 @@
 """Tries the options that reports disagree about, on this machine, and keeps those that win by more than the noise."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ def alternatives(stats: Stats, plan: Plan, options: LoadOptions) -> Iterator[Cho
     if plan.needs.on_gpu:
         yield {"keep_awake": False}
     if options.prefetch:
-        yield from ({"prefetch": False}, {"low_priority_prefetch": False})
+        yield {"prefetch": False}
+        if sys.platform == "darwin":
+            yield {"low_priority_prefetch": False}
     yield {"early_submit": False}
     yield from ({"io_threads": threads} for threads in (4, 16, 32))
     yield {"direct_io": not stats.direct_io}

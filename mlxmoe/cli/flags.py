@@ -13,7 +13,7 @@ SWITCHES = {
     "--prefetch": "read the experts that the next layer will probably want (default: on)",
     "--warm-start": "begin by reading the last run's hottest experts (default: on)",
     "--early-submit": "compute with the experts in memory while the others are read (default: on)",
-    "--low-priority-prefetch": "let reads ahead give way to other reads on the disk (default: on)",
+    "--low-priority-prefetch": "on macOS, let reads ahead give way to other reads (default: on)",
     "--keep-awake": "keep the GPU's clock up while streamed decoding waits, which costs power (default: on)",
     "--large-command-buffers": "give the GPU a decode step in a few large command buffers (default: on)",
     "--compile": "compile the mlx back end's stateless blocks for decoding (default: on)",

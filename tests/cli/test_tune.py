@@ -38,7 +38,7 @@ def test_every_choice_is_timed_and_gives_the_same_tokens(olmoe, backend, capsys)
     result = json.loads(out)
     options = {trial["option"] for trial in result["trials"]}
     assert (status, result["placement"], result["backend"]) == (0, "streamed", backend)
-    assert options >= {"prefetch", "io_threads", "direct_io", "low_priority_prefetch"}
+    assert options >= {"prefetch", "io_threads", "direct_io"}
     assert not options & {"cache", "early_submit"}  # the user's own
     assert all(trial["same_tokens"] and trial["ratio"] > 0 for trial in result["trials"])
     assert "Trying prefetch=False" in err
@@ -52,7 +52,7 @@ def test_a_mac_has_more_to_try(mac, tmp_path, capsys):
     mac.vm_stat = mac.pages() | {"free": 0, "purgeable": 0, "file-backed": 9000}
     status, out, _ = run(capsys, "--model", folder, "--seconds", 1, "--io-threads", 2)
     assert (status, "mlx, streamed" in out, "DIFFER" in out) == (0, True, False)
-    for choice in ("keep_awake=False", "large_command_buffers=False", "direct_io=False", "cache="):
+    for choice in ("keep_awake=False", "large_command_buffers=False", "low_priority", "direct_io=False", "cache="):
         assert f"\n{choice}" in out
     assert mac.cached_anyway == 0
     mac.vm_stat = None

@@ -1,11 +1,9 @@
 """Reading on the stand-in Mac, whose pages are 16 KiB."""
 
 import os
-import sys
 import threading
 
 import numpy as np
-import psutil
 import pytest
 
 import mlxmoe
@@ -19,7 +17,7 @@ from mlxmoe.formats.uncached import open_uncached
 from mlxmoe.kernels.dtypes import allocate
 from tests.support import layouts, tiny
 from tests.support.macos import PAGE
-from tests.support.running import every_backend, refuses, smallest_cache, until
+from tests.support.running import every_backend, refuses, smallest_cache
 
 LAYOUTS = {
     "saved by MLX": dict(settings=tiny.mixed_widths),
@@ -75,16 +73,6 @@ def test_only_guesses_have_a_low_disk_priority(mac, olmoe, monkeypatch, is_low):
     assert list(mac.disk_policies.values()) == [(0, 1, 5)] * 2 * is_low  # of the disk, for the thread, standard
     assert readers
     assert not readers & mac.disk_policies.keys()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these classes")
-def test_so_too_on_linux(olmoe):
-    def priorities():
-        readers = [thread for thread in threading.enumerate() if thread.name == "mlxmoe-reader"]
-        return [psutil.Process(thread.native_id).ionice().value == 7 for thread in readers]
-
-    with mlxmoe.load(olmoe, experts="streamed", io_threads=4):
-        until(lambda: sorted(priorities()) == [False] * 4 + [True] * 2)
 
 
 @pytest.fixture(scope="module")

@@ -121,7 +121,6 @@ def _patch_system(mac, patch):
     patch.setattr(psutil, "virtual_memory", virtual_memory)
     for owner, name in ((os, "O_DIRECT"), (os, "sched_getaffinity"), (os, "posix_fadvise"), (mmap, "MADV_HUGEPAGE")):
         patch.delattr(owner, name, raising=False)
-    patch.delattr(psutil.Process, "ionice", raising=False)
 
 
 def _patch_disk(mac, patch):
