@@ -25,7 +25,7 @@ from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import quantize_model, save_config, save_model
 
 import mlxmoe
-from mlxmoe.formats.architecture import model_classes
+from mlxmoe.architectures.skeleton import model_classes
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}

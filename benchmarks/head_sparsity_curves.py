@@ -15,7 +15,7 @@ import numpy as np
 
 import mlxmoe
 from mlxmoe.bench.perplexity import decode_perplexity, pieces, prefill_perplexity
-from mlxmoe.generation.model import Model
+from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.choice import best
 from mlxmoe.sparsity.head_training import shares

@@ -15,7 +15,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 import mlxmoe
-from mlxmoe.formats.architecture import build_skeleton
+from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.sparsity.layout import layout_of, mark_of
 from mlxmoe.sparsity.neuron_training import rank_of
 from mlxmoe.sparsity.routers import Origin, Routers, write_routers

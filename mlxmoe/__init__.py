@@ -14,7 +14,7 @@ from mlxmoe.errors import ContextError, Error
 if TYPE_CHECKING:
     from mlxmoe.api import batch_generate, describe, generate, load, load_tokenizer, stream_generate
     from mlxmoe.formats.library import LocalModel, list_models
-    from mlxmoe.generation.model import Model
+    from mlxmoe.model import Model
     from mlxmoe.models.description import Description
     from mlxmoe.options import check_options
     from mlxmoe.progress import Progress
@@ -49,7 +49,7 @@ _HOMES = {
     "Chunk": "stats",
     "Description": "models.description",
     "LocalModel": "formats.library",
-    "Model": "generation.model",
+    "Model": "model",
     "Progress": "progress",
     "Stats": "stats",
     "batch_generate": "api",

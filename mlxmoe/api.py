@@ -6,20 +6,20 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.distributed.follower import Follower
+from mlxmoe.distributed.launch import join
+from mlxmoe.distributed.worker import follow
+from mlxmoe.engine.entries import split_entry
+from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import Error, OptionError
 from mlxmoe.formats.source import Source, open_tokenizer
-from mlxmoe.generation.entries import split_entry
-from mlxmoe.generation.following import follow
-from mlxmoe.generation.model import Model
-from mlxmoe.generation.prompts import PromptLike
-from mlxmoe.generation.thread import run_apart
+from mlxmoe.model import Model
 from mlxmoe.models import description
 from mlxmoe.models.description import Description
 from mlxmoe.options import GenerationOptions, LoadOptions
 from mlxmoe.progress import Progress, TerminalReport
-from mlxmoe.ranks.follower import Follower
-from mlxmoe.ranks.launch import join
 from mlxmoe.stats import Chunk
+from mlxmoe.text.prompts import PromptLike
 
 
 def load(source: Source, **options: Any) -> Model:

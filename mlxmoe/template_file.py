@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from mlxmoe.errors import OptionError
-from mlxmoe.sizes import format_size
-from mlxmoe.textfiles import decode_text
+from mlxmoe.files import read_text
 
 MAX_BYTES = 1_000_000
 
@@ -13,11 +12,7 @@ def read_template(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
             raise ValueError("it is not a file")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is too large, at over {format_size(MAX_BYTES)}")
-        text = decode_text(data)
+        text = read_text(path, MAX_BYTES)
         if path.suffix.lower() == ".json":
             raise ValueError("it is JSON; save the value of its chat_template in a file of its own")
         if text.startswith("{\\rtf"):
@@ -26,6 +21,6 @@ def read_template(path: Path) -> str:
             raise ValueError("it never uses `messages`, so it would leave out the conversation")
     except (OSError, ValueError) as error:
         raise OptionError(
-            f"Cannot use {path} as the prompt_format: {getattr(error, 'strerror', error)}. Mend it, or give another."
+            f"Cannot use {path} as the prompt_format: {getattr(error, 'strerror', error)}. Fix it, or give another."
         ) from None
     return text

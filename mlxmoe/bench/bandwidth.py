@@ -13,8 +13,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe import folders, machine
-from mlxmoe.formats.uncached import aligned_bytes, open_uncached
+from mlxmoe import machine
+from mlxmoe.files import cache_folder
+from mlxmoe.formats.direct_io import aligned_bytes, open_uncached
 
 # Far beyond any cache; and for a GPU, enough that the cost of submitting the work is lost in it.
 CPU_BYTES, GPU_BYTES = 512 << 20, 2 << 30
@@ -57,7 +58,7 @@ def _shortest(work: Callable[[], object]) -> float:
 
 def disk_speed(files: Sequence[Path]) -> float | None:
     """Parallel random reads past the page cache, of these files if they will do. None if it cannot be bypassed."""
-    folder = folders.converted_models()
+    folder = cache_folder("models")
     try:
         if sum(path.stat().st_size for path in files) >= SCRATCH_BYTES and _reach_the_disk(files[0], folder):
             return _random_reads([path for path in files if path.stat().st_size >= READ_BYTES])

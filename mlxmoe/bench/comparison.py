@@ -9,7 +9,7 @@ from itertools import count
 
 from mlxmoe import api
 from mlxmoe.bench.texts import PASSAGE
-from mlxmoe.generation.model import Model
+from mlxmoe.model import Model
 from mlxmoe.models.tuning import Choices
 
 STRETCH = 0.2  # seconds of decoding that make one sample, or one token if that is longer

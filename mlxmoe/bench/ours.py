@@ -8,7 +8,7 @@ from typing import Any
 from mlxmoe import api
 from mlxmoe.bench.timing import time_job
 from mlxmoe.bench.workload import Job, Run
-from mlxmoe.generation.model import Model
+from mlxmoe.model import Model
 
 
 class Mlxmoe:

@@ -8,8 +8,8 @@ import numpy as np
 
 from mlxmoe.errors import ComputeError, ContextError, OptionError
 from mlxmoe.experts.plan import CHUNK
-from mlxmoe.generation.model import Model
 from mlxmoe.kernels.dtypes import Host
+from mlxmoe.model import Model
 
 TOKENS = 512
 

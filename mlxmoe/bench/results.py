@@ -8,9 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlxmoe import folders
 from mlxmoe.errors import OptionError
-from mlxmoe.formats.storage import write_error
+from mlxmoe.files import data_folder, write_error
 
 Result = dict[str, Any]  # docs/bench.md describes it
 FORMAT = {"format": "mlxmoe-bench", "version": 1}
@@ -26,7 +25,7 @@ def make_place(tag: str) -> Path:
         raise OptionError(
             f"The tag names a file, so it takes up to 60 letters, digits and . _ + -, unlike {tag!r:.70}."
         )
-    folder = folders.benchmarks()
+    folder = data_folder("benchmarks")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

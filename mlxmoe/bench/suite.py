@@ -13,16 +13,16 @@ from mlxmoe.bench.perplexity import TOKENS, perplexity
 from mlxmoe.bench.results import Result
 from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.bench.workload import Job, Run, Workload, medians
+from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import CapacityError, ContextError, Error, OptionError
 from mlxmoe.formats.copies import prepare
 from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import locate, open_checkpoint
-from mlxmoe.generation.prompts import make_prompt
 from mlxmoe.models.description import Description
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress, Report
-from mlxmoe.ranks.launch import rank_count
+from mlxmoe.text.prompts import make_prompt
 
 Options = dict[str, Any]  # of `load`
 

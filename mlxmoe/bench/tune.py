@@ -11,7 +11,7 @@ from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, T
 from mlxmoe.errors import OptionError
 from mlxmoe.experts.plan import Plan
 from mlxmoe.formats.source import Source
-from mlxmoe.generation.model import Model
+from mlxmoe.model import Model
 from mlxmoe.models.tuning import Choices, Tuning, in_words
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report

@@ -9,8 +9,8 @@ from typing import Any
 
 import mlxmoe
 from mlxmoe.cli.prompt_files import Entry
+from mlxmoe.engine.entries import split_entry
 from mlxmoe.errors import OptionError
-from mlxmoe.generation.entries import split_entry
 from mlxmoe.options import GenerationOptions
 from mlxmoe.sizes import format_size
 from mlxmoe.stats import Chunk

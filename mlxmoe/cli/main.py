@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import mlxmoe
 from mlxmoe.cli import bench, convert, doctor, generate, info, models, perplexity, ranks, serve, train_routers, tune
-from mlxmoe.ranks.launch import join
+from mlxmoe.distributed.launch import join
 
 COMMANDS = {
     "generate": generate,

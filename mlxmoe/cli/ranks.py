@@ -10,14 +10,14 @@ from mlxmoe.sizes import format_size
 from mlxmoe.stats import Stats
 
 if TYPE_CHECKING:
-    from mlxmoe.ranks.follower import Follower
-    from mlxmoe.ranks.leader import Leader
+    from mlxmoe.distributed.follower import Follower
+    from mlxmoe.distributed.leader import Leader
 
 SPREAD_COMMANDS = ("generate", "bench", "perplexity", "serve")  # any other is run by each rank for itself
 
 
 def run_as_rank(link: "Leader | Follower", run: Callable[[], int], arguments: argparse.Namespace) -> int:
-    from mlxmoe.ranks.follower import Follower
+    from mlxmoe.distributed.follower import Follower
 
     if isinstance(link, Follower):
         _follow(link, arguments)
@@ -34,7 +34,7 @@ def run_as_rank(link: "Leader | Follower", run: Callable[[], int], arguments: ar
 
 def _follow(link: "Follower", arguments: argparse.Namespace) -> NoReturn:
     from mlxmoe.bench import page_cache
-    from mlxmoe.generation.following import follow
+    from mlxmoe.distributed.worker import follow
 
     source, options = flags.model_and_options(arguments)
     if arguments.command == "bench":  # which makes the options of each run from its flags, and starts each cold

@@ -15,7 +15,7 @@ from mlx_lm.models.switch_layers import SwiGLU
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.formats.architecture import build_skeleton
+from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.formats.config import write_json
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.files import Files
@@ -26,7 +26,7 @@ from mlxmoe.kernels.backends import start_backend
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import MIXED, Exl3
-from mlxmoe.kernels.interface import ExpertMlp, Pass, Projection
+from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
 from mlxmoe.kernels.metal import check as metal
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, MLX_ENCODINGS, NATIVE_ENCODINGS, Sample, relative_error, row_unit
 
@@ -105,7 +105,7 @@ def _attention_error(instruction_set: str) -> float:
 def _expert_error(backend_name: str, encoding: Encoding, dtype: str) -> float:
     rng, errors = np.random.default_rng(0), []
     up, gate, down = (Sample.random(encoding, (4, 256, 256), rng) for _ in range(3))
-    backend = start_backend(backend_name, dtype, 2, Pass())
+    backend = start_backend(backend_name, dtype, 2, ForwardContext())
     kernel = backend.experts(ExpertMlp([Projection(up), Projection(gate)], SwiGLU(), Projection(down)))
     for tokens in (1, 40):  # a GPU has other kernels for many rows
         x, chosen = rng.standard_normal((tokens, 256), np.float32) / 16, rng.integers(0, 4, (tokens, 2), np.uint32)

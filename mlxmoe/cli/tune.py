@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlxmoe.cli import flags
+from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import OptionError
 from mlxmoe.options import check_options
 from mlxmoe.progress import TerminalReport
-from mlxmoe.ranks.launch import rank_count
 
 SECONDS, MOST_SECONDS = 180, 86_400
 

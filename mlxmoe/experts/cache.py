@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 
 from mlxmoe.experts.activity import ON_DISK, Activity
-from mlxmoe.experts.errands import Load, Urgency
 from mlxmoe.experts.layers import Layer
 from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
+from mlxmoe.experts.read_requests import Load, Priority
 from mlxmoe.experts.reader import Reader
 
 NONE = -1  # as a slot
@@ -24,7 +24,7 @@ class ExpertCache:
         self.loads: list[dict[int, Load]] = [{} for _ in layers]  # by layer and expert
 
     def start(
-        self, layer: int, experts: Sequence[int], urgency: Urgency, now: int, keep: Collection[ExpertId]
+        self, layer: int, experts: Sequence[int], priority: Priority, now: int, keep: Collection[ExpertId]
     ) -> list[Load]:
         """Begin to read the first of these experts, as many as there are slots for, while layer `now` runs."""
         pool, loads = self.pools[layer], []
@@ -32,7 +32,7 @@ class ExpertCache:
             if evicted:
                 self.slot_of[evicted[0]][evicted[1]], self._activity.states[evicted] = NONE, ON_DISK
                 self.absent[evicted[0]] += 1
-            load = self.loads[layer][expert] = Load(layer, expert, slot, urgency)
+            load = self.loads[layer][expert] = Load(layer, expert, slot, priority)
             loads.append(load)
         if loads:
             self.reader.submit([(load, pool.pieces(self._layers[layer], load.expert, load.slot)) for load in loads])
@@ -57,7 +57,7 @@ class ExpertCache:
     def free_a_slot(self, layer: int, check: Callable[[], None]) -> None:
         """For when every slot is being read into, by guesses or for a pass that was cancelled."""
         loads = [load for each in self.loads for load in each.values() if self.pools[load.layer] is self.pools[layer]]
-        self.reader.drop(load for load in loads if load.urgency is not Urgency.DEMANDED)
+        self.reader.drop(load for load in loads if load.priority is not Priority.DEMANDED)
         self.wait(loads, check)
 
     def finish_reads(self) -> None:
@@ -77,7 +77,7 @@ class ExpertCache:
             pool, slots = self.pools[layer], self.slot_of[layer]
             has_room = len(pool.policy.empty) > (0 if pool.holds_all else pool.slots * (1 - WARM_SHARE))
             if has_room and expert < len(slots) and slots[expert] == NONE and expert not in self.loads[layer]:
-                self.start(layer, [expert], Urgency.WARMING, layer, ())
+                self.start(layer, [expert], Priority.WARMING, layer, ())
 
     def close(self) -> None:
         self.reader.close()

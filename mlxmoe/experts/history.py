@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlxmoe import folders
+from mlxmoe.errors import StorageError
 from mlxmoe.experts.policy import Usage
-from mlxmoe.formats.storage import write_atomically
+from mlxmoe.files import cache_folder, write_atomically
 from mlxmoe.progress import Progress, Report
 
 FORMAT, VERSION = "mlxmoe-usage", 1
@@ -20,7 +20,7 @@ FORMAT, VERSION = "mlxmoe-usage", 1
 def path_for(files: Sequence[Path], share: str = "") -> Path:
     """`share` names the part of the model that a rank holds."""
     names = b"\0".join(sorted(os.fsencode(path.resolve()) for path in files))
-    return folders.expert_usage() / f"{hashlib.sha256(names).hexdigest()[:32]}{share}.json"
+    return cache_folder("usage") / f"{hashlib.sha256(names).hexdigest()[:32]}{share}.json"
 
 
 def recall(path: Path, usage: Usage, report: Report) -> None:
@@ -44,5 +44,5 @@ def remember(path: Path, usage: Usage) -> None:
     rates = np.minimum(usage.rates[..., -1], 1).round(5).tolist()
     try:
         write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION, "rates": rates}))
-    except OSError as error:
-        warnings.warn(f"The next run will start cold, as {path} cannot be written: {error.strerror}.", stacklevel=1)
+    except StorageError as error:
+        warnings.warn(f"The next run will start cold. {error}", stacklevel=1)

@@ -11,10 +11,9 @@ from mlxmoe import machine
 from mlxmoe.experts.layers import Layer, by_product, joined_shape
 from mlxmoe.experts.policy import SlotPolicy, Usage
 from mlxmoe.formats.checkpoint import Matrix
+from mlxmoe.formats.direct_io import LONGEST_READ, Piece, from_first_page
 from mlxmoe.formats.files import prefer_large_pages
-from mlxmoe.formats.reading import LONGEST_READ, Piece
 from mlxmoe.formats.tensors import Region
-from mlxmoe.formats.uncached import from_first_page
 from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type
 from mlxmoe.kernels.encodings import Shape
 

@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 
 from mlxmoe import machine
 from mlxmoe.experts.activity import IN_MEMORY, ON_DISK, READING, Activity
-from mlxmoe.experts.errands import Errand, Load, Urgency, plan_errands
-from mlxmoe.formats.reading import Piece, PieceReader
+from mlxmoe.experts.read_requests import Load, Priority, ReadRequest, plan_requests
+from mlxmoe.formats.direct_io import Piece, PieceReader
 
 PATIENCE = 0.02  # seconds between looks at whether the wait has been cancelled
 
@@ -25,8 +25,8 @@ class Reader:
         """`low_priority` is for the guesses."""
         self._source, self._activity, self._count, self._low_priority = source, activity, threads, low_priority
         self._guessers = (threads + 1) // 2  # a wrong guess cannot be called off once it has begun
-        self._demands: SimpleQueue[Errand | None] = SimpleQueue()
-        self._guesses: dict[Urgency, deque[Errand]] = {Urgency.PREDICTED: deque(), Urgency.WARMING: deque()}
+        self._demands: SimpleQueue[ReadRequest | None] = SimpleQueue()
+        self._guesses: dict[Priority, deque[ReadRequest]] = {Priority.PREDICTED: deque(), Priority.WARMING: deque()}
         self._chances: SimpleQueue[bool] = SimpleQueue()  # each wakes a thread to look at the guesses
         self._finished: deque[Load] = deque()
         self._news: SimpleQueue[None] = SimpleQueue()  # that the awaited load has finished
@@ -43,31 +43,31 @@ class Reader:
             thread.start()
 
     def submit(self, loads: Sequence[tuple[Load, list[Piece]]]) -> None:
-        """All have one urgency."""
-        urgency = loads[0][0].urgency
+        """All have one priority."""
+        priority = loads[0][0].priority
         # Guesses do not share reads, as each may be called off alone; nor do demands, if that would leave threads idle.
-        may_share = urgency is Urgency.DEMANDED and len(loads) > self._count
-        reads = plan_errands(loads, may_share)
+        may_share = priority is Priority.DEMANDED and len(loads) > self._count
+        reads = plan_requests(loads, may_share)
         for read in reads:
             for load in read.loads:
                 load.reads.append(read)
                 load.unfinished += 1
         with self._lock:
-            if urgency is Urgency.DEMANDED:
+            if priority is Priority.DEMANDED:
                 self._demand(reads)
             else:
-                self._guesses[urgency] += reads
+                self._guesses[priority] += reads
                 self._offer_guesses()
 
     def demand(self, loads: Iterable[Load]) -> None:
         """Whichever of these were guesses are now wanted."""
         with self._lock:
             for load in loads:
-                if load.urgency is not Urgency.DEMANDED:
-                    load.urgency = Urgency.DEMANDED
+                if load.priority is not Priority.DEMANDED:
+                    load.priority = Priority.DEMANDED
                     self._demand([read for read in load.reads if read.is_waiting])
 
-    def _demand(self, reads: list[Errand]) -> None:
+    def _demand(self, reads: list[ReadRequest]) -> None:
         self._demanded += len(reads)
         for read in reads:
             read.is_waiting = False
@@ -106,7 +106,7 @@ class Reader:
             while read := self._next_guess():
                 self._carry_out(read, was_demanded=False)
 
-    def _next_guess(self) -> Errand | None:
+    def _next_guess(self) -> ReadRequest | None:
         with self._lock:
             for queue in self._guesses.values():
                 while queue and not (self._demanded or self._is_closing):
@@ -121,14 +121,14 @@ class Reader:
             for _ in range(min(waiting, self._guessers) - self._chances.qsize()):
                 self._chances.put(True)
 
-    def _begin(self, read: Errand) -> None:
+    def _begin(self, read: ReadRequest) -> None:
         read.is_waiting = False
         self._count_running(1)
         for load in read.loads:
             load.has_begun = True
             self._activity.states[load.layer, load.expert] = READING
 
-    def _carry_out(self, read: Errand, was_demanded: bool) -> None:
+    def _carry_out(self, read: ReadRequest, was_demanded: bool) -> None:
         count, error = 0, None
         try:
             for run in read.runs:
@@ -151,7 +151,7 @@ class Reader:
         self._counted_until = now
         self._running += change
 
-    def _finish(self, read: Errand, error: Exception | None) -> None:
+    def _finish(self, read: ReadRequest, error: Exception | None) -> None:
         for load in read.loads:
             load.error = load.error or error
             load.unfinished -= 1

@@ -8,14 +8,14 @@ import numpy as np
 from mlxmoe import machine
 from mlxmoe.experts.activity import Activity, Routing, by_token
 from mlxmoe.experts.cache import NONE, ExpertCache
-from mlxmoe.experts.errands import Load, Urgency
 from mlxmoe.experts.keep_awake import KeepAwake
 from mlxmoe.experts.mapped import Predict
 from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
 from mlxmoe.experts.prefetch import Prefetcher
+from mlxmoe.experts.read_requests import Load, Priority
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.interface import ExpertKernel, Pass, Weights
+from mlxmoe.kernels.interface import ExpertKernel, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import SORT_FROM
 from mlxmoe.options import LoadOptions
 
@@ -28,9 +28,15 @@ LEAST_WINDOW = 16  # experts; enough for any one token
 
 class StreamedStore:
     def __init__(
-        self, cache: ExpertCache, usage: Usage, activity: Activity, options: LoadOptions, current: Pass, is_lazy: bool
+        self,
+        cache: ExpertCache,
+        usage: Usage,
+        activity: Activity,
+        options: LoadOptions,
+        context: ForwardContext,
+        is_lazy: bool,
     ) -> None:
-        self.cache, self._usage, self._activity, self._pass = cache, usage, activity, current
+        self.cache, self._usage, self._activity, self._context = cache, usage, activity, context
         self._is_lazy, self._prefetcher, self._awake = is_lazy, Prefetcher(), KeepAwake()
         self.configure(options)
         self._windows = list(map(_window, cache.pools))
@@ -72,17 +78,17 @@ class StreamedStore:
         self._activity.hits += len(wanted) - len(missing)
         self._activity.misses += len(missing)
         self._activity.resident_hits += len(here) - len(guessed.intersection(here))
-        if self._keeps_awake and self._pass.is_decoding:
+        if self._keeps_awake and self._context.is_decoding:
             self._awake.touch()
 
         while here or coming or missing:
-            self._pass.check()
+            self._context.check()
             if missing and len(coming) < window:
                 keep = _held(layer, here, coming)
-                started = self._start(layer, sorted(missing)[: window - len(coming)], Urgency.DEMANDED, layer, keep)
+                started = self._start(layer, sorted(missing)[: window - len(coming)], Priority.DEMANDED, layer, keep)
                 coming, missing = coming + started, sorted(missing)[len(started) :]
                 if not (here or coming):
-                    cache.free_a_slot(layer, self._pass.check)
+                    cache.free_a_slot(layer, self._context.check)
                     continue
             if predicted is not None and not missing:
                 self._prefetch(layer, predicted, _held(layer, here, coming))
@@ -90,7 +96,7 @@ class StreamedStore:
             if coming and not (here and self._early_submit):
                 # Half of a prefill's reads go on while the other half is multiplied.
                 count = len(coming) if len(chosen) == 1 else max(1, window // 2)
-                cache.wait(coming[:count], self._pass.check)
+                cache.wait(coming[:count], self._context.check)
                 here, coming = here + [_arrived(load) for load in coming[:count]], coming[count:]
             yield _slots_of(chosen, {expert: slots[expert] for expert in here})
             here = []
@@ -118,18 +124,18 @@ class StreamedStore:
         if not loads:
             return []
         # One that was called off must give up its slot before it can be started again.
-        cache.wait([loads[e] for e in wanted if e in loads and loads[e].is_dropped], self._pass.check)
+        cache.wait([loads[e] for e in wanted if e in loads and loads[e].is_dropped], self._context.check)
         coming = [loads[expert] for expert in wanted if expert in loads]
         cache.reader.demand(coming)
         return coming
 
-    def _start(self, layer: int, experts: list[int], urgency: Urgency, now: int, keep: set[ExpertId]) -> list[Load]:
+    def _start(self, layer: int, experts: list[int], priority: Priority, now: int, keep: set[ExpertId]) -> list[Load]:
         # Nothing orders our writes against the GPU, so whatever reads the slots must have finished.
         # It usually has: this layer's routing depends on the last layer's experts.
         if self._pending:
             mx.eval(self._pending)
             self._pending.clear()
-        return self.cache.start(layer, experts, urgency, now, keep)
+        return self.cache.start(layer, experts, priority, now, keep)
 
     def _prefetch(self, now: int, predicted: Host, keep: set[ExpertId]) -> None:
         layer = now + 1
@@ -140,7 +146,7 @@ class StreamedStore:
             experts = self._prefetcher.choose(layer, likely, experts)
         if experts:
             keep.update([(layer, expert) for expert in likely])
-            self._guesses[layer] = self._start(layer, experts[: self._windows[layer]], Urgency.PREDICTED, now, keep)
+            self._guesses[layer] = self._start(layer, experts[: self._windows[layer]], Priority.PREDICTED, now, keep)
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
         if self._is_lazy and not self.cache.absent[layer] and experts.size < SORT_FROM:

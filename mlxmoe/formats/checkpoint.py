@@ -12,8 +12,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.architectures.skeleton import expert_layers, layer_order
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.architecture import expert_layers, layer_order
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor, dtype_of
 from mlxmoe.kernels.encodings import Encoding, Shape

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mlxmoe.errors import CheckpointError
+from mlxmoe.files import decode_text
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
 from mlxmoe.options import is_whole
-from mlxmoe.textfiles import decode_text
 
 Config = dict[str, Any]
 
@@ -24,9 +24,9 @@ def read_json(path: Path) -> Config:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it, or download it again.") from None
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Fix it, or download it again.") from None
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. Mend it, or download it again.")
+        raise CheckpointError(f"{path} does not hold a JSON object. Fix it, or download it again.")
     return content
 
 

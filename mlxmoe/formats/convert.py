@@ -9,8 +9,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe.formats import dbrx, safetensors
-from mlxmoe.formats.architecture import build_skeleton
+from mlxmoe.architectures import dbrx
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.formats import safetensors
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import Config, write_json
 from mlxmoe.formats.files import Files

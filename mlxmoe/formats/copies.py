@@ -6,8 +6,8 @@ import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from mlxmoe import folders
 from mlxmoe.errors import CheckpointError, StorageError
+from mlxmoe.files import cache_folder
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import Config, read_json, write_json
 from mlxmoe.formats.convert import write_model
@@ -50,7 +50,7 @@ def prepare(source: Source, recipe: Recipe, backend: str, report: Report) -> Che
 
 def remove_copy(name: str) -> Path:
     """`name` is the path of a copy in the cache, or the name of its folder. Nothing else can be removed."""
-    copies = list(folders.converted_models().glob("[!.]*"))
+    copies = list(cache_folder("models").glob("[!.]*"))
     copy = next((path for path in copies if name in (path.name, str(path), f"{path}/")), None)
     if copy is None:
         raise StorageError(f"{name} is not one of mlxmoe's converted copies. `mlxmoe models` lists them.")
@@ -107,7 +107,7 @@ def _digest(value: object) -> str:
 def _cached_place(record: Config) -> Path:
     widths = (record["bits"], record["expert_bits"] or record["bits"])
     name = re.sub(r"[^\w.-]+", "-", Path(record["source"]).name)[:60].lstrip(".")
-    return folders.converted_models() / f"{name}-{_digest((record['source'], *widths))[:12]}"
+    return cache_folder("models") / f"{name}-{_digest((record['source'], *widths))[:12]}"
 
 
 def _is_current(copy: Path, record: Config) -> bool:

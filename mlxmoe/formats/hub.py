@@ -11,13 +11,14 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import errors
 
+from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import CheckpointError, DownloadError
+from mlxmoe.files import write_atomically, write_error
 from mlxmoe.formats import download, huggingface, safetensors, tokenizer
-from mlxmoe.formats.architecture import model_classes
 from mlxmoe.formats.config import read_config, read_json
 from mlxmoe.formats.download import RemoteFile
 from mlxmoe.formats.gguf import variants
-from mlxmoe.formats.storage import check_free_space, write_error
+from mlxmoe.formats.storage import check_free_space
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
 
@@ -172,11 +173,7 @@ def fetch_files(files: Sequence[RemoteFile], report: Report) -> None:
 
 def remember(file: RemoteFile) -> None:
     """Make this file's commit the one that is used from now on."""
-    references = download.repo_folder(file.repo) / "refs"
-    references.mkdir(exist_ok=True)
-    temporary = references / f".main.{os.getpid()}"
-    temporary.write_text(file.commit)
-    temporary.replace(references / "main")
+    write_atomically(download.repo_folder(file.repo) / "refs/main", file.commit)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats import safetensors, tokenizer
-from mlxmoe.formats.architecture import build_skeleton, expert_layers
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
 from mlxmoe.formats.config import Config, read_config, read_json
 from mlxmoe.formats.exl3 import reader as exl3

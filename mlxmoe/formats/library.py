@@ -8,10 +8,10 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from mlxmoe import folders
+from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import Error
+from mlxmoe.files import cache_folder
 from mlxmoe.formats import hub, huggingface
-from mlxmoe.formats.architecture import model_classes
 from mlxmoe.formats.config import read_config, read_json
 from mlxmoe.formats.copies import RECORD
 from mlxmoe.formats.gguf.metadata import Metadata
@@ -65,7 +65,7 @@ def _converted() -> Iterator[Candidate]:
         name = f"{record.get('source', folder.name)}, as {Recipe(record.get('bits'), record.get('expert_bits'))}"
         return LocalModel(name, str(folder), "mlxmoe", sum(path.stat().st_size for path in folder.iterdir()))
 
-    for folder in sorted(folders.converted_models().glob("[!.]*")):
+    for folder in sorted(cache_folder("models").glob("[!.]*")):
         yield partial(copy, folder)
 
 

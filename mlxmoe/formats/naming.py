@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import _transform_awq_weights
 
+from mlxmoe.architectures.skeleton import expert_layers
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.architecture import expert_layers
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.tensors import Region, Stored, Tensor
 from mlxmoe.formats.tracing import Traced, tracing, untraced

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mlxmoe.formats.architecture import build_skeleton
+from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding
 from mlxmoe.kernels.exl3 import Exl3, trellises_in

@@ -1,16 +1,15 @@
-"""Writes files and folders so that they appear whole or not at all."""
+"""Writes folders so that they appear whole or not at all."""
 
-import errno
 import fcntl
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mlxmoe.errors import StorageError
+from mlxmoe.files import write_error
 from mlxmoe.sizes import format_size
 
 SUFFIX = ".mlxmoe-partial"
@@ -24,22 +23,6 @@ def check_free_space(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {format_size(needed)} of disk space, and {existing} has {format_size(free)} free. "
             "Free some, or use another disk."
         )
-
-
-def write_error(place: Path, error: OSError) -> StorageError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return StorageError(f"The disk is full: no space is left for {place}. Free some, or use another disk.")
-    return StorageError(f"Cannot write {place}: {error.strerror or error}. Choose another place.")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        unfinished.write_text(text, encoding="utf-8")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def try_lock(descriptor: int) -> bool:

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 from mlx_lm import tokenizer_utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.architectures.skeleton import tokenizer_defaults
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.architecture import tokenizer_defaults
+from mlxmoe.files import decode_text
 from mlxmoe.formats.config import read_json, sections
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
 from mlxmoe.formats.template_limits import limited_rendering
 from mlxmoe.options import is_whole
-from mlxmoe.textfiles import decode_text
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 FILES = (

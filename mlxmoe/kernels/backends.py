@@ -5,7 +5,7 @@ import warnings
 from mlxmoe import machine
 from mlxmoe.errors import OptionError
 from mlxmoe.kernels import native
-from mlxmoe.kernels.interface import Backend, Pass
+from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kernels.mlx_backend import MlxBackend
 
 
@@ -22,9 +22,9 @@ def choose_backend(asked: str) -> str:
     return "mlx" if problem else "native"
 
 
-def start_backend(name: str, dtype: str | None, threads: int | None, current: Pass) -> Backend:
+def start_backend(name: str, dtype: str | None, threads: int | None, context: ForwardContext) -> Backend:
     if name == "mlx":
         return MlxBackend(dtype)
     from mlxmoe.kernels.native.backend import NativeBackend
 
-    return NativeBackend(dtype, threads or machine.usable_cores(), current)
+    return NativeBackend(dtype, threads or machine.usable_cores(), context)

@@ -42,9 +42,9 @@ class Projection:
 
 @dataclass(frozen=True)
 class ExpertMlp:
-    inward: Sequence[Projection]  # up and gate; or one product, which may be both
+    gate_up: Sequence[Projection]  # up and gate; or one product, which may be both
     activation: Callable[..., mx.array]  # takes their results in that order
-    outward: Projection
+    down: Projection
 
 
 class ExpertKernel(Protocol):
@@ -56,7 +56,7 @@ class Interrupted(Exception):
     """The work in hand was told to stop."""
 
 
-class Pass:
+class ForwardContext:
     """What the layers need to know about the forward pass that is under way."""
 
     def __init__(self) -> None:

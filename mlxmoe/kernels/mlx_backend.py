@@ -169,11 +169,11 @@ class _TrellisProduct:
 
 class _Experts:
     def __init__(self, mlp: ExpertMlp) -> None:
-        down = mlp.outward.weights
+        down = mlp.down.weights
         most_gathered = GATHER_BYTES // down.encoding.nbytes(down.shape[1:])
-        *self._inward, self._outward = (
+        *self._gate_up, self._down = (
             _TrellisProduct(each) if isinstance(each.weights.encoding, Exl3) else _GatheredProduct(each, most_gathered)
-            for each in (*mlp.inward, mlp.outward)
+            for each in (*mlp.gate_up, mlp.down)
         )
         self._activation = mlp.activation
 
@@ -196,4 +196,4 @@ class _Experts:
         return mx.concatenate(results).reshape(*experts.shape, -1)
 
     def _run(self, x: mx.array, rows: _Rows, tokens: mx.array | None, own: mx.array | None) -> mx.array:
-        return self._outward(self._activation(*[product(x, rows, tokens) for product in self._inward]), rows, own)
+        return self._down(self._activation(*[product(x, rows, tokens) for product in self._gate_up]), rows, own)

@@ -5,17 +5,17 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.architectures.tree import find, put
+from mlxmoe.experts.manager import ExpertManager
 from mlxmoe.experts.mapped import MappedWeights
-from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.interface import Backend
 from mlxmoe.models.expert_layer import ExpertLayer
-from mlxmoe.models.placed import PlacedExperts
 from mlxmoe.models.sliced import SlicedLinear
-from mlxmoe.models.tree import find, put
 from mlxmoe.progress import Progress, Report
 
 
@@ -23,7 +23,7 @@ def build_model(
     checkpoint: Checkpoint,
     files: Files,
     backend: Backend,
-    experts: PlacedExperts,
+    experts: ExpertManager,
     dtype: str | None,
     vocabulary: int,
     report: Report,

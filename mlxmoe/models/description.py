@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.nn as nn
 
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import CapacityError
 from mlxmoe.experts.plan import make_plan
-from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source, peek
@@ -17,7 +18,6 @@ from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.models.footprint import examine, expert_matrices, measure, memory_now
 from mlxmoe.models.tuning import Tuning
 from mlxmoe.options import LoadOptions
-from mlxmoe.ranks.launch import rank_count
 from mlxmoe.sparsity.plan import plan_sparsity
 
 

@@ -11,22 +11,22 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxmoe import machine
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.architectures.tree import find, put
 from mlxmoe.errors import CheckpointError, OptionError
 from mlxmoe.experts.layers import Layer
 from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint, Memory
 from mlxmoe.experts.pool import smallest_budget
-from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import first_count, trained_context
-from mlxmoe.formats.reading import LONGEST_READ
+from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
-from mlxmoe.models.caches import SNAPSHOTS, leaves
+from mlxmoe.kv.cache import SNAPSHOTS, leaves
+from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.fused.structure import can_fuse
-from mlxmoe.models.quantized_cache import QuantizedCache, quantized, refusal
-from mlxmoe.models.tree import find, put
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.hooks import can_intercept
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxmoe.models.caches import arrays_in, arrays_of, leaves
+from mlxmoe.kv.cache import arrays_in, arrays_of, leaves
 
 # By default a command buffer ends after 40 or 50 kernels, or as many million elements, of which a stack of experts has
 # more by itself. The host waits once ten are unfinished, and so cannot build the next token's graph in time.

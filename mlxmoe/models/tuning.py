@@ -10,11 +10,11 @@ from typing import Any
 
 import psutil
 
-from mlxmoe import folders, machine
+from mlxmoe import machine
 from mlxmoe.errors import CapacityError, OptionError
 from mlxmoe.experts.plan import Footprint, Plan, make_plan
+from mlxmoe.files import data_folder, write_atomically, write_error
 from mlxmoe.formats.source import Source, name_of
-from mlxmoe.formats.storage import write_atomically, write_error
 from mlxmoe.models.footprint import memory_now
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -40,15 +40,12 @@ class Tuning:
         self._name = f"{_digest(self._source)}-{_digest(setting)}"
 
     def _path(self, placement: str) -> Path:
-        return folders.tunings() / f"{self._name}-{placement}.json"
+        return data_folder("tuning") / f"{self._name}-{placement}.json"
 
     def save(self, placement: str, expert_bytes: int, chosen: Choices) -> Path:
         path = self._path(placement)
         record = {"format": FORMAT, "version": VERSION, "source": self._source, "expert_bytes": expert_bytes}
-        try:
-            write_atomically(path, json.dumps(record | {"chosen": chosen}, indent=2) + "\n")
-        except OSError as error:
-            raise write_error(path, error) from None
+        write_atomically(path, json.dumps(record | {"chosen": chosen}, indent=2) + "\n")
         return path
 
     def choices(self, options: LoadOptions, needs: Footprint, report: Report) -> Choices:
@@ -83,7 +80,7 @@ class Tuning:
 
 def forget(source: Source) -> bool:
     """All of this model's results, whatever their options. Returns whether there were any."""
-    paths = list(folders.tunings().glob(f"{_digest(name_of(source))}-*.json"))
+    paths = list(data_folder("tuning").glob(f"{_digest(name_of(source))}-*.json"))
     for path in paths:
         try:
             path.unlink(missing_ok=True)

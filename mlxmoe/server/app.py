@@ -16,8 +16,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxmoe.server.access import Access
+from mlxmoe.server.api_errors import APIError, log
 from mlxmoe.server.chat import ChatJob
-from mlxmoe.server.refusals import Refusal, log
 from mlxmoe.server.service import Endpoint, Service
 from mlxmoe.server.text import TextJob
 
@@ -41,17 +41,17 @@ def make_app(service: Service, access: Access) -> Starlette:
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(served.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def check_caller(_: str, headers: Headers) -> Refusal | None:
+    def check_caller(_: str, headers: Headers) -> APIError | None:
         if not access.knows_host(host := headers.get("host", "")):
-            return Refusal(403, "foreign_host", f"The Host {host!r:.80} is not this server's. See --allow-host.")
+            return APIError(403, "foreign_host", f"The Host {host!r:.80} is not this server's. See --allow-host.")
         if not access.allows_origin(headers):
-            return Refusal(403, "foreign_origin", f"{headers['origin']!r:.80} may not call. See --allow-origin.")
+            return APIError(403, "foreign_origin", f"{headers['origin']!r:.80} may not call. See --allow-origin.")
         return None
 
-    def check_key(path: str, headers: Headers) -> Refusal | None:
+    def check_key(path: str, headers: Headers) -> APIError | None:
         if path == "/health" or access.has_key(headers):
             return None
-        return Refusal(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
+        return APIError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
 
     return Starlette(
         routes=[
@@ -81,7 +81,7 @@ def make_app(service: Service, access: Access) -> Starlette:
 @dataclass
 class _Gate:
     app: ASGIApp
-    check: Callable[[str, Headers], Refusal | None]
+    check: Callable[[str, Headers], APIError | None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self.check(scope["path"], Headers(scope=scope)):
@@ -94,6 +94,6 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     wanted = f"{request.method} {request.scope['path']!r:.80}"
     message = f"There is no {wanted}. Use POST /v1/chat/completions, POST /v1/completions or GET /v1/models."
     log.info("%s %d", wanted, error.status_code)
-    response = Refusal(error.status_code, "unknown_url", message).response()
+    response = APIError(error.status_code, "unknown_url", message).response()
     response.headers.update(error.headers or {})
     return response

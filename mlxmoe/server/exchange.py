@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mlxmoe.server.job import Job, Json, Piece, Pieces
-from mlxmoe.server.refusals import Refusal, refusal_for
+from mlxmoe.server.api_errors import APIError, api_error_for
+from mlxmoe.server.job import Delta, Deltas, Job, Json
 from mlxmoe.sizes import format_size
 
 MAX_BODY_BYTES = 8_000_000
@@ -30,11 +30,11 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._loop = asyncio.get_running_loop()
-        # Whatever happens next arrives here: a piece, a failure, the client's leaving or the server's.
-        self._inbox: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        # Whatever happens next arrives here: a delta, a failure, the client's leaving or the server's.
+        self._inbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         self._cancel = threading.Event()
         self._is_streaming = False
-        self.last_pieces: list[Piece] = []
+        self.last_deltas: list[Delta] = []
         self.complaint = ""
 
     def end(self, reason: Exception) -> None:
@@ -55,13 +55,13 @@ class Exchange:
             return ABANDONED
         except Exception as error:
             self._cancel.set()
-            return await self.refuse(refusal_for(error))
+            return await self.refuse(api_error_for(error))
         finally:
             self._cancel.set()
             if watcher:
                 watcher.cancel()
 
-    async def refuse(self, refusal: Refusal) -> int:
+    async def refuse(self, refusal: APIError) -> int:
         self.complaint = str(refusal)
         if self._is_streaming:  # the status has gone out, so clients look for the error in an event
             await self._write(_event(refusal.body()), is_last=True)
@@ -73,15 +73,15 @@ class Exchange:
         request, body = Request(self._scope, self._receive), bytearray()
         too_large = f"The body is over the limit of {format_size(MAX_BODY_BYTES)}. Shorten the prompt."
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise Refusal(413, "request_too_large", too_large)
+            raise APIError(413, "request_too_large", too_large)
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for part in request.stream():
                     body += part
                     if len(body) > MAX_BODY_BYTES:
-                        raise Refusal(413, "request_too_large", too_large)
+                        raise APIError(413, "request_too_large", too_large)
         except TimeoutError:
-            raise Refusal(408, "timeout", f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
+            raise APIError(408, "timeout", f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
         return bytes(body)
 
     async def _watch_client(self) -> None:
@@ -89,21 +89,21 @@ class Exchange:
             pass
         self.end(ClientDisconnect())
 
-    def _forward(self, choice: Pieces) -> None:
+    def _forward(self, choice: Deltas) -> None:
         """On a thread of its own, since it blocks; the engine batches the calls of all such threads."""
         try:
             with closing(choice):
-                for piece in filter(None, choice):
-                    self._post(piece)
+                for delta in filter(None, choice):
+                    self._post(delta)
         except Exception as error:
             self._post(error)
 
-    def _post(self, item: Piece | Exception) -> None:
+    def _post(self, item: Delta | Exception) -> None:
         with suppress(RuntimeError):  # the server has ended
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
-    async def _pieces(self, job: Job) -> AsyncIterator[Piece]:
-        while len(self.last_pieces) < len(job.choices):
+    async def _deltas(self, job: Job) -> AsyncIterator[Delta]:
+        while len(self.last_deltas) < len(job.choices):
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS if job.is_streamed else None):
                     item = await self._inbox.get()
@@ -113,12 +113,12 @@ class Exchange:
             if isinstance(item, Exception):
                 raise item
             if item.finish_reason:
-                self.last_pieces.append(item)
+                self.last_deltas.append(item)
             yield item
 
     async def _answer(self, job: Job) -> None:
-        pieces = [piece async for piece in self._pieces(job)]
-        response = Response(json.dumps(job.response(pieces)), media_type="application/json")
+        deltas = [delta async for delta in self._deltas(job)]
+        response = Response(json.dumps(job.response(deltas)), media_type="application/json")
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, job: Job) -> None:
@@ -126,9 +126,9 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
         for choice in job.opening_choices():
             await self._write(_event(job.event(choice)))
-        async for piece in self._pieces(job):
-            await self._write(_event(job.event(job.choice(piece))))
-        closing_events = "".join(map(_event, job.closing_events(self.last_pieces)))
+        async for delta in self._deltas(job):
+            await self._write(_event(job.event(job.choice(delta))))
+        closing_events = "".join(map(_event, job.closing_events(self.last_deltas)))
         await self._write(closing_events + "data: [DONE]\n\n", is_last=True)
 
     async def _write(self, text: str, is_last: bool = False) -> None:

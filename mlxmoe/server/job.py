@@ -17,35 +17,35 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     """What a token adds to one choice; or, joined, the whole of it."""
 
     index: int
     text: str = ""
     reasoning: str = ""
-    text_was_reasoning: bool = False  # that of the earlier pieces
+    text_was_reasoning: bool = False  # that of the earlier deltas
     calls: Sequence[Call] = ()
     scored: Sequence[Scored] = ()
     finish_reason: str | None = None
-    stats: Stats | None = None  # of the last piece
+    stats: Stats | None = None  # of the last delta
 
     def __bool__(self) -> bool:
         news = self.text, self.reasoning, self.text_was_reasoning, self.calls, self.scored, self.finish_reason
         return any(news)
 
 
-Pieces = Generator[Piece, None, None]
+Deltas = Generator[Delta, None, None]
 
 
-def join(pieces: Sequence[Piece]) -> Piece:
-    turn = next((place for place, piece in enumerate(pieces) if piece.text_was_reasoning), 0)
-    return Piece(
-        pieces[0].index,
-        text="".join(piece.text for piece in pieces[turn:]),
-        reasoning="".join([*(piece.text for piece in pieces[:turn]), *(piece.reasoning for piece in pieces)]),
-        calls=[call for piece in pieces for call in piece.calls],
-        scored=[token for piece in pieces for token in piece.scored],
-        finish_reason=pieces[-1].finish_reason,
+def join(deltas: Sequence[Delta]) -> Delta:
+    turn = next((place for place, delta in enumerate(deltas) if delta.text_was_reasoning), 0)
+    return Delta(
+        deltas[0].index,
+        text="".join(delta.text for delta in deltas[turn:]),
+        reasoning="".join([*(delta.text for delta in deltas[:turn]), *(delta.reasoning for delta in deltas)]),
+        calls=[call for delta in deltas for call in delta.calls],
+        scored=[token for delta in deltas for token in delta.scored],
+        finish_reason=deltas[-1].finish_reason,
     )
 
 
@@ -54,7 +54,7 @@ class Job(ABC):
     OBJECT: ClassVar[str]
     STREAMED_OBJECT: ClassVar[str]
 
-    def __init__(self, served: Served, parameters: Parameters, choices: list[Pieces]) -> None:
+    def __init__(self, served: Served, parameters: Parameters, choices: list[Deltas]) -> None:
         self.is_streamed, self.choices = parameters.stream, choices
         self._per_prompt, self._streams_usage = parameters.n, parameters.stream_options.include_usage
         self._heading = {
@@ -65,7 +65,7 @@ class Job(ABC):
         }
 
     @abstractmethod
-    def choice(self, piece: Piece) -> Json: ...
+    def choice(self, delta: Delta) -> Json: ...
 
     def opening_choices(self) -> list[Json]:
         return []
@@ -73,18 +73,18 @@ class Job(ABC):
     def event(self, choice: Json) -> Json:
         return self._heading | {"choices": [choice]} | ({"usage": None} if self._streams_usage else {})
 
-    def closing_events(self, last_pieces: Sequence[Piece]) -> list[Json]:
-        return [self._heading | {"choices": [], "usage": self._usage(last_pieces)}] if self._streams_usage else []
+    def closing_events(self, last_deltas: Sequence[Delta]) -> list[Json]:
+        return [self._heading | {"choices": [], "usage": self._usage(last_deltas)}] if self._streams_usage else []
 
-    def response(self, pieces: Sequence[Piece]) -> Json:
-        by_choice: list[list[Piece]] = [[] for _ in self.choices]
-        for piece in pieces:
-            by_choice[piece.index].append(piece)
+    def response(self, deltas: Sequence[Delta]) -> Json:
+        by_choice: list[list[Delta]] = [[] for _ in self.choices]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
         choices = [self.choice(join(each)) for each in by_choice]
-        return self._heading | {"choices": choices, "usage": self._usage(pieces)}
+        return self._heading | {"choices": choices, "usage": self._usage(deltas)}
 
-    def _usage(self, pieces: Sequence[Piece]) -> Json:
-        ended = {piece.index: piece.stats for piece in pieces if piece.stats}
+    def _usage(self, deltas: Sequence[Delta]) -> Json:
+        ended = {delta.index: delta.stats for delta in deltas if delta.stats}
         prompts = [stats for index, stats in ended.items() if index % self._per_prompt == 0]  # each counts once
         prompt = sum(stats.prompt_tokens for stats in prompts)
         completion = sum(stats.generated_tokens for stats in ended.values())

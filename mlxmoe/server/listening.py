@@ -9,8 +9,8 @@ import uvicorn
 
 from mlxmoe.errors import OptionError
 from mlxmoe.server.access import Access
+from mlxmoe.server.api_errors import log
 from mlxmoe.server.app import make_app
-from mlxmoe.server.refusals import log
 from mlxmoe.server.service import Service
 
 GRACE_SECONDS = 5.0  # for running requests, after a signal

@@ -7,8 +7,8 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlxmoe.generation.text import INCOMPLETE, decode
 from mlxmoe.stats import Chunk
+from mlxmoe.text.detokenizer import INCOMPLETE, decode
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ def spell(token: int, tokenizer: TokenizerWrapper) -> bytes:
     text = decode(tokenizer, [token, token])[len(alone) :]
     if INCOMPLETE not in alone:
         return text.encode()
-    piece = tokenizer.convert_ids_to_tokens(token) or ""  # a model's vocabulary may be padded
-    if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+    delta = tokenizer.convert_ids_to_tokens(token) or ""  # a model's vocabulary may be padded
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", delta):
         return bytes.fromhex(byte[1])
-    return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
+    return bytes(map(_BYTES.__getitem__, delta)) if _BYTES.keys() >= set(delta) else text.encode()

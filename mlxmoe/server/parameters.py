@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-from mlxmoe.server.refusals import Refusal, unsupported
+from mlxmoe.server.api_errors import APIError, unsupported
 
 MAX_CHOICES = 128  # of one request
 # The engine's thread searches for stop strings at every token.
@@ -61,9 +61,9 @@ class Parameters(Strict):
         try:
             values = from_json(body, allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
-            raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+            raise APIError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
         if not isinstance(values, dict):
-            raise Refusal(400, "invalid_json", "The body must be a JSON object.")
+            raise APIError(400, "invalid_json", "The body must be a JSON object.")
         given = {name: value for name, value in values.items() if value is not None and name not in IGNORED}
         for name, (harmless, reason) in cls.UNSUPPORTED.items():
             if name in given and given.pop(name) not in harmless:
@@ -83,11 +83,11 @@ class Parameters(Strict):
         return options | {"stop": [stop for stop in self.stop if stop]}
 
 
-def _first_fault(error: ValidationError) -> Refusal:
+def _first_fault(error: ValidationError) -> APIError:
     fault = error.errors()[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])[1:100]
     if fault["type"] == "extra_forbidden":
-        return Refusal(400, "unknown_parameter", f"Unknown parameter {param!r}. Leave it out.", param)
+        return APIError(400, "unknown_parameter", f"Unknown parameter {param!r}. Leave it out.", param)
     if fault["type"] == "missing":
-        return Refusal(400, "missing_required_parameter", f"The parameter {param} is missing.", param)
-    return Refusal(400, "invalid_value", f"Invalid {param}: {fault['msg'].removeprefix('Value error, ')}.", param)
+        return APIError(400, "missing_required_parameter", f"The parameter {param} is missing.", param)
+    return APIError(400, "invalid_value", f"Invalid {param}: {fault['msg'].removeprefix('Value error, ')}.", param)

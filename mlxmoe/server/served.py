@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import mlxmoe
-from mlxmoe.generation.prompts import PromptLike
 from mlxmoe.server.metrics import Metrics
 from mlxmoe.server.tool_calls import tool_syntax
 from mlxmoe.template_file import read_template
+from mlxmoe.text.prompts import PromptLike
 
 Chunks = Generator[mlxmoe.Chunk, None, None]
 

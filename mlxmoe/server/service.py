@@ -9,9 +9,9 @@ from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
+from mlxmoe.server.api_errors import APIError, log
 from mlxmoe.server.exchange import Exchange
 from mlxmoe.server.job import Job
-from mlxmoe.server.refusals import Refusal, log
 from mlxmoe.server.served import Served
 
 CHECKERS = 2  # threads; few, because tokenizing a huge prompt takes much memory
@@ -31,7 +31,7 @@ class Service:
         exchange, started = Exchange(scope, receive, send), time.perf_counter()
         if len(self._exchanges) >= self._max_requests:
             message = f"The server already has its limit of {self._max_requests} requests. Try again shortly."
-            status = await exchange.refuse(Refusal(503, "overloaded", message))
+            status = await exchange.refuse(APIError(503, "overloaded", message))
         else:
             self._exchanges.add(exchange)
             try:
@@ -43,7 +43,7 @@ class Service:
 
     def end_requests(self) -> None:
         for exchange in self._exchanges:
-            exchange.end(Refusal(503, "shutting_down", "The server is shutting down. Send the request again later."))
+            exchange.end(APIError(503, "shutting_down", "The server is shutting down. Send the request again later."))
 
     def close(self) -> None:
         for threads in (self._checkers, self._runners):
@@ -67,7 +67,7 @@ def _summary(exchange: Exchange) -> str:
     replies = [
         f"prompt {stats.prompt_tokens} ({stats.cached_tokens} cached), "
         f"reply {stats.generated_tokens} at {stats.decode_tok_s:.1f} tok/s"
-        for piece in exchange.last_pieces
-        if (stats := piece.stats)
+        for delta in exchange.last_deltas
+        if (stats := delta.stats)
     ]
     return "; ".join(replies) or "the client left"

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from mlxmoe.generation.text import decode
 from mlxmoe.options import is_whole
-from mlxmoe.server.job import Job, Json, Piece, Pieces
+from mlxmoe.server.api_errors import APIError, unsupported
+from mlxmoe.server.job import Delta, Deltas, Job, Json
 from mlxmoe.server.logprobs import score
 from mlxmoe.server.parameters import MAX_CHOICES, Parameters
-from mlxmoe.server.refusals import Refusal, unsupported
 from mlxmoe.server.served import Chunks, Served
+from mlxmoe.text.detokenizer import decode
 
 
 def _as_prompts(given: Any) -> list[Any]:
@@ -51,36 +51,36 @@ class TextJob(Job):
         if asked.echo and asked.logprobs is not None:
             raise unsupported("echo", "a prompt's own logprobs are not computed; leave out echo or logprobs")
         if len(asked.prompt) * asked.n > MAX_CHOICES:
-            raise Refusal(400, "invalid_value", f"Ask for at most {MAX_CHOICES} choices in all.", "prompt")
+            raise APIError(400, "invalid_value", f"Ask for at most {MAX_CHOICES} choices in all.", "prompt")
         choices = []
         for index, (prompt, choice) in enumerate(product(asked.prompt, range(asked.n))):
             chunks = served.stream(prompt, asked.options(choice) | {"cancel": cancel})
             echo = "" if not asked.echo else prompt if isinstance(prompt, str) else decode(served.tokenizer, prompt)
-            choices.append(_pieces(index, chunks, served, echo))
+            choices.append(_deltas(index, chunks, served, echo))
         super().__init__(served, asked, choices)
         self._has_logprobs = asked.logprobs is not None
 
-    def choice(self, piece: Piece) -> Json:
+    def choice(self, delta: Delta) -> Json:
         logprobs = {
-            "tokens": [token.text for token in piece.scored],
-            "token_logprobs": [token.logprob for token in piece.scored],
-            "top_logprobs": [{each.text: each.logprob for each in (*token.likeliest, token)} for token in piece.scored],
-            "text_offset": [token.offset for token in piece.scored],
+            "tokens": [token.text for token in delta.scored],
+            "token_logprobs": [token.logprob for token in delta.scored],
+            "top_logprobs": [{each.text: each.logprob for each in (*token.likeliest, token)} for token in delta.scored],
+            "text_offset": [token.offset for token in delta.scored],
         }
         return {
-            "index": piece.index,
-            "text": piece.text,
+            "index": delta.index,
+            "text": delta.text,
             "logprobs": logprobs if self._has_logprobs else None,
-            "finish_reason": piece.finish_reason,
+            "finish_reason": delta.finish_reason,
         }
 
 
-def _pieces(index: int, chunks: Chunks, served: Served, echo: str) -> Pieces:
-    yield Piece(index, echo)
+def _deltas(index: int, chunks: Chunks, served: Served, echo: str) -> Deltas:
+    yield Delta(index, echo)
     characters = codecs.getincrementaldecoder("utf-8")("replace")
     offset = 0  # not from the chunks' text, which waits while it may be the start of a stop string
     with closing(chunks):
         for chunk in chunks:
             reason, scored = chunk.finish_reason, score(chunk, offset, served.tokenizer)
-            yield Piece(index, chunk.text, scored=scored, finish_reason=reason, stats=chunk.stats if reason else None)
+            yield Delta(index, chunk.text, scored=scored, finish_reason=reason, stats=chunk.stats if reason else None)
             offset += sum(len(characters.decode(token.spelling)) for token in scored)

@@ -12,7 +12,7 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 from mlx_lm.tool_parsers import mistral
 
-from mlxmoe.generation.text import unfinished_length
+from mlxmoe.text.detokenizer import unfinished_length
 
 Tools = list[dict[str, Any]]
 Call = dict[str, Any]  # in OpenAI's shape

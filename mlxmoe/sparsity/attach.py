@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.interface import Backend, Pass
+from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.sparsity.folder import of_another_model
 from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.kernels import Indices, Kernels
@@ -19,21 +19,21 @@ from mlxmoe.sparsity.plan import SparsityPlan
 ChooseHeads = Callable[[int, Host], Host | None]
 
 
-def attach(plan: SparsityPlan, model: nn.Module, backend: Backend, current: Pass) -> ChooseHeads | None:
+def attach(plan: SparsityPlan, model: nn.Module, backend: Backend, context: ForwardContext) -> ChooseHeads | None:
     """Alters the model's layers. Fused layers do not run those, and take the function that is returned."""
     origin = plan.routers.origin
     if origin and not are_alike(origin.mark, mark_of(model, plan.layout)):
         raise of_another_model(plan.folder, origin, "(with the same sizes, but other weights)")
     kernels = _kernels_of(backend)
     for number in plan.sparse_mlps:
-        _skip_neurons(plan, number, model.layers[number], kernels, current)
+        _skip_neurons(plan, number, model.layers[number], kernels, context)
     choosers = {
         number: kernels.head_chooser(router, plan.groups)
         for number, router in plan.routers.heads.items()
         if number > 0 and plan.groups < plan.layout.groups
     }
     for number, choose in choosers.items():
-        intercept(model.layers[number].self_attn, partial(_attend, kernels, choose, current))
+        intercept(model.layers[number].self_attn, partial(_attend, kernels, choose, context))
     return (lambda number, x: choosers[number](x) if number in choosers else None) if choosers else None
 
 
@@ -45,17 +45,19 @@ def _kernels_of(backend: Any) -> Kernels:
     return NativeKernels(backend.cpu)
 
 
-def _attend(kernels: Kernels, choose: Callable[[mx.array], Indices], current: Pass, call: Attention) -> mx.array:
-    return kernels.attend(call, choose(call.x)) if current.is_decoding else call.dense()
+def _attend(
+    kernels: Kernels, choose: Callable[[mx.array], Indices], context: ForwardContext, call: Attention
+) -> mx.array:
+    return kernels.attend(call, choose(call.x)) if context.is_decoding else call.dense()
 
 
-def _skip_neurons(plan: SparsityPlan, number: int, layer: Any, kernels: Kernels, current: Pass) -> None:
+def _skip_neurons(plan: SparsityPlan, number: int, layer: Any, kernels: Kernels, context: ForwardContext) -> None:
     choose = kernels.neuron_chooser(plan.neuron_router(number), plan.dtype)
     sparse, dense = kernels.mlp(layer.fc1, layer.fc2, plan.dtype), layer.feed_forward
     budget = plan.neurons  # the rest of the plan, which can take gigabytes, is let go
 
     def feed_forward(x: mx.array, attention_input: mx.array) -> mx.array:
-        count = budget.kept(number, len(x)) if current.is_decoding else None
+        count = budget.kept(number, len(x)) if context.is_decoding else None
         return sparse(x, choose(attention_input, count)) if count else dense(x, attention_input)
 
     layer.feed_forward = feed_forward

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mlxmoe.errors import RouterError
-from mlxmoe.textfiles import decode_text
+from mlxmoe.files import read_text
 
 Counts = Mapping[int, Sequence[int]]  # by batch size, then by layer
 
 NAME = "mlp_router_configs_bsize_{}.csv"
 _NAME = re.compile(NAME.format(r"(\d+)"), re.IGNORECASE)
+MAX_BYTES = 1_000_000
 _COLUMNS = ("layer", "optimal_k")
 # With thousands marked, or a fraction of zeros. "1.000" and "1,000" could be either, so they are neither.
 _WHOLE = re.compile(r"(?!\d{1,3}[.,]000$)([1-9]\d{0,2}(?:[.,'\u2019\s]\d{3})+|\d+)(?:[.,]00?)?")
@@ -42,7 +43,7 @@ def count_for(counts: Counts, batch: int, layer: int) -> int | None:
 def _read(path: Path, layers: int) -> list[int]:
     kept: dict[int, int] = {}
     try:
-        for line, cells in _rows(decode_text(path.read_bytes())):
+        for line, cells in _rows(read_text(path, MAX_BYTES)):
             layer, count = (_whole(line, name, cells.get(name, "")) for name in _COLUMNS)
             if layer in kept:
                 raise ValueError(f"line {line} repeats layer {layer}")
@@ -53,9 +54,8 @@ def _read(path: Path, layers: int) -> list[int]:
             kept[layer] = count
         if missing := set(range(layers)) - kept.keys():
             raise ValueError(f"layer {min(missing)} is missing")
-    except (OSError, ValueError, csv.Error) as error:
-        cause = getattr(error, "strerror", error)
-        raise RouterError(f"Cannot use the routers' {path}: {cause}. Mend it, or give neuron_density.") from None
+    except (ValueError, csv.Error) as error:
+        raise RouterError(f"Cannot use the routers' {path}: {error}. Fix it, or give neuron_density.") from None
     return [kept[layer] for layer in range(layers)]
 
 

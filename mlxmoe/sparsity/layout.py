@@ -8,8 +8,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.errors import RouterError
-from mlxmoe.formats.architecture import build_skeleton
 from mlxmoe.formats.config import Config
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.sparsity.hooks import Attention, can_intercept, intercept

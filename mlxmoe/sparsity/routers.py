@@ -9,6 +9,7 @@ import safetensors
 import safetensors.numpy
 
 from mlxmoe.errors import RouterError
+from mlxmoe.files import write_atomically
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.sparsity.layout import Layout
 
@@ -64,9 +65,7 @@ def write_routers(folder: Path, routers: Routers) -> None:
         "layout": json.dumps(asdict(routers.origin.layout)),
         "scores": json.dumps([asdict(score) for score in routers.scores]),
     }
-    partial = folder / f".{FILE}.partial"
-    partial.write_bytes(safetensors.numpy.save(tensors | {"mark": routers.origin.mark}, metadata))
-    partial.replace(folder / FILE)
+    write_atomically(folder / FILE, safetensors.numpy.save(tensors | {"mark": routers.origin.mark}, metadata))
 
 
 def read_routers(path: Path) -> Routers:

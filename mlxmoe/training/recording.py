@@ -9,7 +9,7 @@ from mlxmoe.bench.perplexity import pieces
 from mlxmoe.errors import OptionError
 from mlxmoe.formats.source import Source
 from mlxmoe.formats.storage import check_free_space
-from mlxmoe.generation.model import Model
+from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sparsity.layout import Layout

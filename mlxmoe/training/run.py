@@ -6,11 +6,12 @@ from itertools import count
 from pathlib import Path
 
 from mlxmoe.bench.perplexity import Sequences, decode_perplexity
+from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import StorageError
+from mlxmoe.files import write_error
 from mlxmoe.formats.source import peek
-from mlxmoe.formats.storage import publish, staging, write_error
-from mlxmoe.generation.model import Model
-from mlxmoe.generation.thread import run_apart
+from mlxmoe.formats.storage import publish, staging
+from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sparsity.counts import Counts, write_counts
@@ -47,10 +48,7 @@ def train_routers(
 
     sequences = recording.held_out_windows[: SCORED_TOKENS // WINDOW]
     routers.scores = _score(source, replace(options, routers=out), layout, sequences, report)
-    try:
-        write_routers(out, routers)
-    except OSError as error:
-        raise write_error(out, error) from None
+    write_routers(out, routers)
     densities = [DensityOutcome(s.groups / layout.groups, s.sparse_neurons, s.perplexity) for s in routers.scores]
     return Outcome(layout, len(recording.training), len(sequences) * (len(sequences[0]) - 1), layers, densities)
 

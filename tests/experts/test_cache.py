@@ -11,7 +11,7 @@ import pytest
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.experts import pressure
-from mlxmoe.experts.errands import Load
+from mlxmoe.experts.read_requests import Load
 from tests.support import tiny
 from tests.support.device import watching
 from tests.support.families import EXPERTS, LAYERS, MAIN, VOCABULARY
@@ -157,7 +157,7 @@ def test_the_cache_gives_way_under_pressure_and_grows_back(olmoe, backend, is_id
     monkeypatch.setattr(machine, "available_memory", lambda for_gpu: available[0])
     monkeypatch.setattr(pressure, "LOOK_EVERY", 0)
     monkeypatch.setattr(pressure, "CALM_FOR", 0)
-    monkeypatch.setattr("mlxmoe.generation.thread.IDLE_SECONDS", 0.01 if is_idle else 1000)
+    monkeypatch.setattr("mlxmoe.engine.thread.IDLE_SECONDS", 0.01 if is_idle else 1000)
     expected = tiny.reference_logits(olmoe)
     with mlxmoe.load(olmoe, backend=backend, dtype="float32", cache=8 * one, on_progress=reports.append) as model:
         for available[0], size in ((10**8, one), (10**10, 8 * one)):

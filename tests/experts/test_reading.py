@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.experts import errands, pool
+from mlxmoe.experts import pool, read_requests
 from mlxmoe.experts.activity import Activity
-from mlxmoe.experts.errands import Load, Urgency
+from mlxmoe.experts.read_requests import Load, Priority
 from mlxmoe.experts.reader import Reader
-from mlxmoe.formats import reading
+from mlxmoe.formats import direct_io
+from mlxmoe.formats.direct_io import Piece, PieceReader
 from mlxmoe.formats.files import Files
-from mlxmoe.formats.reading import Piece, PieceReader
 from tests.support import layouts, tiny
 from tests.support.families import EXPERTS, LAYERS
 from tests.support.running import every_backend, refuses, smallest_cache, until
@@ -89,7 +89,7 @@ def test_adjacent_experts_share_a_read_and_large_ones_are_split(olmoe, direct_io
         return len(calls) / model.stats().expert_misses
 
     assert calls_and_logits() < 1  # an expert is three tensors
-    for module in (errands, pool):
+    for module in (read_requests, pool):
         monkeypatch.setattr(module, "LONGEST_READ", 8192)
     assert calls_and_logits() > 10 or (direct_io and mlxmoe.describe(olmoe).backend == "mlx")
 
@@ -118,8 +118,8 @@ def test_a_guess_never_delays_a_demand(tmp_path):
         assert offset not in may_end or may_end[offset].wait(30)
         return PREADV(descriptor, buffers, offset)
 
-    def submit(offset, urgency):
-        load = Load(0, offset, offset, urgency)
+    def submit(offset, priority):
+        load = Load(0, offset, offset, priority)
         reader.submit([(load, [Piece(path, offset, offset + 1, np.empty(1, np.uint8))])])
         while offset in may_end and offset not in begun:
             time.sleep(0.001)
@@ -127,10 +127,10 @@ def test_a_guess_never_delays_a_demand(tmp_path):
 
     with Files([path]) as files, disk(held_up):
         reader = Reader(PieceReader(files, [path], direct=False), 1, Activity([100]))
-        stuck = submit(0, Urgency.PREDICTED)
-        reader.wait([submit(10, Urgency.DEMANDED)], check=lambda: None)  # though the guess has not ended
-        submit(20, Urgency.DEMANDED)
-        later = [submit(30, Urgency.WARMING), submit(40, Urgency.PREDICTED), submit(50, Urgency.PREDICTED)]
+        stuck = submit(0, Priority.PREDICTED)
+        reader.wait([submit(10, Priority.DEMANDED)], check=lambda: None)  # though the guess has not ended
+        submit(20, Priority.DEMANDED)
+        later = [submit(30, Priority.WARMING), submit(40, Priority.PREDICTED), submit(50, Priority.PREDICTED)]
         may_end[0].set()
         reader.wait([stuck], check=lambda: None)
         time.sleep(0.05)
@@ -143,7 +143,7 @@ def test_a_guess_never_delays_a_demand(tmp_path):
 
 
 def test_a_file_system_that_refuses_direct_reads_is_read_with_a_warning(olmoe, monkeypatch):
-    monkeypatch.setattr(reading, "open_uncached", lambda _: None)
+    monkeypatch.setattr(direct_io, "open_uncached", lambda _: None)
     reports = []
     with exact(olmoe, experts="streamed", direct_io=True, on_progress=reports.append) as model:
         tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(olmoe))

@@ -9,7 +9,7 @@ import pytest
 
 import mlxmoe
 from mlxmoe.formats import template_limits
-from mlxmoe.generation import prompts
+from mlxmoe.text import prompts
 from tests.support import tiny
 from tests.support.running import command, every_backend, refuses
 

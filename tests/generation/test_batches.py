@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.generation.batch import MOST_UNREAD
-from mlxmoe.generation.entries import split_entry
-from mlxmoe.models.network import Network
+from mlxmoe.engine.entries import split_entry
+from mlxmoe.engine.runner import Network
+from mlxmoe.engine.scheduler import MOST_UNREAD
 from tests.support import tiny
 from tests.support.families import MAIN, OTHERS
 from tests.support.running import BACKENDS, every_backend, refuses, smallest_cache

@@ -14,8 +14,8 @@ from mlx_lm.generate import generate_step
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
 import mlxmoe
+from mlxmoe.engine.host_sampling import HostSampler
 from mlxmoe.experts.plan import CHUNK
-from mlxmoe.generation.host_sampling import HostSampler
 from mlxmoe.options import GenerationOptions
 from tests.support import tiny
 from tests.support.running import BACKENDS, every_backend, refuses

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import mlxmoe
-from mlxmoe.generation.prompt_formats import FORMATS
-from mlxmoe.generation.prompts import make_prompt
 from mlxmoe.options import PROMPT_FORMATS, GenerationOptions
+from mlxmoe.text.prompt_formats import FORMATS
+from mlxmoe.text.prompts import make_prompt
 from tests.support import tiny
 from tests.support.running import refuses
 from tests.support.scripted import write_scripted_model

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 import mlxmoe
-from mlxmoe.generation.reasoning import ReasoningSplitter
+from mlxmoe.text.reasoning import ReasoningSplitter
 from tests.support.scripted import write_scripted_model
 
 HARMONY = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>final<|message|>Yes <|end|>."

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 import mlxmoe
-from mlxmoe.generation.prompts import make_prompt
-from mlxmoe.generation.text import Detokenizer, StopStrings
 from mlxmoe.options import GenerationOptions
 from mlxmoe.sizes import parse_size
+from mlxmoe.text.detokenizer import Detokenizer, StopStrings
+from mlxmoe.text.prompts import make_prompt
 from tests.support import tiny
 from tests.support.running import refuses
 

@@ -11,9 +11,8 @@ from mlxmoe.bench import bandwidth
 from mlxmoe.experts import pool
 from mlxmoe.formats import files
 from mlxmoe.formats.copies import convert
-from mlxmoe.formats.reading import PieceReader
+from mlxmoe.formats.direct_io import PieceReader, open_uncached
 from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.uncached import open_uncached
 from mlxmoe.kernels.dtypes import allocate
 from tests.support import layouts, tiny
 from tests.support.macos import PAGE

@@ -15,10 +15,9 @@ from mlx.utils import tree_flatten
 
 import mlxmoe
 from mlxmoe import machine, macos
-from mlxmoe.experts import pressure
-from mlxmoe.formats.architecture import build_skeleton
-from mlxmoe.models import memory_limits
-from mlxmoe.models.memory_limits import MemoryLimits
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.experts import pressure, wired_limit
+from mlxmoe.experts.wired_limit import MemoryLimits
 from tests.support import tiny
 from tests.support.families import EXPERTS, config_of
 from tests.support.macos import CRITICAL, GB, GIB, NORMAL, PAGE, WARNING
@@ -132,7 +131,7 @@ def test_growing_back_into_pressure_makes_the_next_wait_longer(mac, clock):
 
 
 def test_an_idle_model_shrinks_on_the_systems_signal(mac, olmoe, monkeypatch):
-    monkeypatch.setattr("mlxmoe.generation.thread.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("mlxmoe.engine.thread.IDLE_SECONDS", 0.01)
     reports, one = [], smallest_cache(olmoe)
     with mlxmoe.load(olmoe, cache=8 * one, on_progress=reports.append) as model:
         mac.pressure = CRITICAL
@@ -142,7 +141,7 @@ def test_an_idle_model_shrinks_on_the_systems_signal(mac, olmoe, monkeypatch):
 
 
 def test_only_what_is_in_use_is_wired(mac, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory_limits, "WIRED_STEP", 100_000)
+    monkeypatch.setattr(wired_limit, "WIRED_STEP", 100_000)
     folder = tiny.write_model(tmp_path, max_position_embeddings=10**9)
     with mlxmoe.load(folder) as model:
         stats, empty = model.stats(), mac.wired_limits[-1]
@@ -161,11 +160,11 @@ def test_only_what_is_in_use_is_wired(mac, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cause", ["pressure", "time"])
 def test_an_idle_model_is_unwired_until_it_is_next_used(mac, olmoe, monkeypatch, cause):
-    monkeypatch.setattr("mlxmoe.generation.thread.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("mlxmoe.engine.thread.IDLE_SECONDS", 0.01)
     with mlxmoe.load(olmoe) as model:
         assert mac.wired_limits[-1] > 0
         mac.pressure = WARNING if cause == "pressure" else NORMAL
-        monkeypatch.setattr(memory_limits, "UNWIRE_AFTER", 0 if cause == "time" else math.inf)
+        monkeypatch.setattr(wired_limit, "UNWIRE_AFTER", 0 if cause == "time" else math.inf)
         until(lambda: mac.wired_limits[-1] == 0)
         count = len(mac.wired_limits)
         model.forward([7], model.new_cache())

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import mlxmoe
-from mlxmoe.generation.batch import Batch
-from mlxmoe.generation.decoding import Decoding
-from mlxmoe.generation.reply import Reply
+from mlxmoe.engine.engine import Decoding
+from mlxmoe.engine.scheduler import Batch
+from mlxmoe.engine.sequence import Reply
 from mlxmoe.server import exchange, listening
 from tests.support.serving import CHAT, said, serving, serving_apart, until
 
@@ -189,5 +189,5 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         before, memory_before = census(range(100))
         after, memory_after = census(range(100, 500))
     # A leak for each request of even the rarest kind would add 50.
-    assert max((after - before)[name] for name in ("Exchange", "ChatJob", "Piece", "Reply", "Cache", "Task")) < 20
+    assert max((after - before)[name] for name in ("Exchange", "ChatJob", "Delta", "Reply", "Cache", "Task")) < 20
     assert memory_after - memory_before < 30_000_000

@@ -8,7 +8,7 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from mlxmoe.formats.architecture import model_classes
+from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.sparsity.counts import write_counts
 from mlxmoe.sparsity.layout import layout_of, mark_of
 from mlxmoe.sparsity.routers import Origin, Routers, write_routers

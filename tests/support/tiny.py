@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from mlxmoe.formats.architecture import model_classes
+from mlxmoe.architectures.skeleton import model_classes
 from tests.support.families import VOCABULARY, config_of
 
 SPECIAL = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.architecture import build_skeleton, expert_layers
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.gguf import header, legacy, vocabulary

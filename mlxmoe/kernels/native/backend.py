@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import mlx.nn as nn
 
 from mlxmoe.kernels.dtypes import mlx_type
-from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, Pass, Weights
+from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import fill_layer
 from mlxmoe.kernels.native import layers
 from mlxmoe.kernels.native.functions import Functions
@@ -17,17 +17,17 @@ class NativeBackend:
     name = "native"
     is_lazy = False
 
-    def __init__(self, dtype: str | None, threads: int, current: Pass) -> None:
+    def __init__(self, dtype: str | None, threads: int, context: ForwardContext) -> None:
         self.cpu = Processor(threads, exact=dtype == "float32")
         self._dtype = mlx_type(dtype or "float32")
-        self._pass = current
+        self._context = context
         self._stacks: WeakKeyDictionary[Weights, Matrices] = WeakKeyDictionary()  # streamed layers share theirs
 
     def layer(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
         if type(original) is nn.Linear:
-            return layers.Linear(self.cpu, weights, self._pass, self._dtype, is_head)
+            return layers.Linear(self.cpu, weights, self._context, self._dtype, is_head)
         if type(original) is nn.Embedding:
-            return layers.Embedding(self.cpu, weights, self._pass, self._dtype, is_head=True)
+            return layers.Embedding(self.cpu, weights, self._context, self._dtype, is_head=True)
         return fill_layer(original, weights, self._dtype)
 
     def experts(self, mlp: ExpertMlp) -> ExpertKernel:

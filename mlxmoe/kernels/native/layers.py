@@ -10,23 +10,25 @@ from mlx_lm.models.switch_layers import SwiGLU
 
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.exl3 import Exl3
-from mlxmoe.kernels.interface import ExpertMlp, Pass, Projection, Weights
+from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection, Weights
 from mlxmoe.kernels.native.bridge import floats, integers, to_array
 from mlxmoe.kernels.native.processor import Matrices, Mlp, Processor
 
 
 class Linear(nn.Module):
-    def __init__(self, cpu: Processor, weights: Weights, current: Pass, dtype: mx.Dtype, is_head: bool) -> None:
+    def __init__(
+        self, cpu: Processor, weights: Weights, context: ForwardContext, dtype: mx.Dtype, is_head: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._cpu, self._pass, self._dtype, self._is_head = cpu, current, dtype, is_head
+        self._cpu, self._context, self._dtype, self._is_head = cpu, context, dtype, is_head
         self.matrix = Matrices(weights.encoding, weights.shape, [weights.on_host()])
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.as_linear(x)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        self._pass.check()
-        if self._is_head and not self._pass.wants_logits:
+        self._context.check()
+        if self._is_head and not self._context.wants_logits:
             return mx.zeros((*x.shape[:-1], self.matrix.rows), x.dtype)  # lazy, and never evaluated
         y = self._cpu.matmul(self.matrix, floats(x))
         if "bias" in self:
@@ -68,8 +70,8 @@ class _GroupedProduct:
 class Experts:
     def __init__(self, cpu: Processor, mlp: ExpertMlp, matrices_of: Callable[[Weights], Matrices]) -> None:
         self._cpu, self._activation = cpu, mlp.activation
-        projections = (*mlp.inward, mlp.outward)
-        *self._inward, self._outward = (_GroupedProduct(cpu, each, matrices_of(each.weights)) for each in projections)
+        projections = (*mlp.gate_up, mlp.down)
+        *self._gate_up, self._down = (_GroupedProduct(cpu, each, matrices_of(each.weights)) for each in projections)
         self.fused: Mlp | None = None
         if type(mlp.activation) is SwiGLU and all(each.bias is None and each.scale is None for each in projections):
             up, gate, down = (matrices_of(each.weights).handles for each in projections)
@@ -80,8 +82,8 @@ class Experts:
         places = chosen if slots is None else integers(slots).reshape(chosen.shape)
         inputs = floats(x)
         if self.fused:
-            y = np.empty((*chosen.shape, self._outward.matrices.rows), np.float32)
+            y = np.empty((*chosen.shape, self._down.matrices.rows), np.float32)
             self._cpu.mlp(self.fused, places, inputs, y)
             return to_array(y, x.dtype)
-        hidden = self._activation(*[mx.array(product(inputs, chosen, places)) for product in self._inward])
-        return to_array(self._outward(floats(hidden), chosen, places), x.dtype)
+        hidden = self._activation(*[mx.array(product(inputs, chosen, places)) for product in self._gate_up])
+        return to_array(self._down(floats(hidden), chosen, places), x.dtype)

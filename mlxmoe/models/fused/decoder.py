@@ -6,23 +6,25 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxmoe.experts.manager import ExpertManager
 from mlxmoe.experts.plan import CHUNK
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.interface import Backend, Pass
+from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kernels.native.backend import NativeBackend
 from mlxmoe.kernels.native.bridge import integers
-from mlxmoe.models.fused.cache import HostCache
+from mlxmoe.kv.host import HostCache
 from mlxmoe.models.fused.layer import Layer, describe_layer, describe_norm
 from mlxmoe.models.fused.rotations import Rotations
-from mlxmoe.models.placed import PlacedExperts
 
 ATTENTION_WORK = 1 << 19  # queries times keys in one call, between which a prefill can be cancelled
 
 
 class FusedDecoder:
-    def __init__(self, model: Any, backend: Backend, experts: PlacedExperts, dtype: str | None, current: Pass) -> None:
+    def __init__(
+        self, model: Any, backend: Backend, experts: ExpertManager, dtype: str | None, context: ForwardContext
+    ) -> None:
         assert isinstance(backend, NativeBackend)
-        self._cpu, self._experts, self._pass = backend.cpu, experts, current
+        self._cpu, self._experts, self._context = backend.cpu, experts, context
         self._cache_type = dtype or "float16"
         self._layers = [describe_layer(model, layer) for layer in model.layers]
         self._routed = [layer for layer in self._layers if layer.router]
@@ -41,7 +43,7 @@ class FusedDecoder:
 
     def __call__(self, tokens: mx.array, caches: Sequence[HostCache]) -> mx.array:
         """The logits, [tokens, vocabulary], if the pass wants them. Only a decode step has several caches."""
-        cpu, wants_logits = self._cpu, self._pass.wants_logits
+        cpu, wants_logits = self._cpu, self._context.wants_logits
         h = cpu.lookup(self._embedding, integers(tokens))
         h *= self._embedding_scale
         each = len(h) // len(caches)
@@ -72,8 +74,8 @@ class FusedDecoder:
 
     def _attend(self, number: int, caches: Sequence[HostCache], rotations: Host, cache_only: bool, h: Host) -> None:
         attend, block = self._cpu.attention_block, self._layers[number].attention
-        if self._pass.is_decoding:
-            self._pass.check()
+        if self._context.is_decoding:
+            self._context.check()
             groups = self.choose_heads(number, self._cpu.rms_norm(h, *block.input_norm)) if self.choose_heads else None
             sequences = [(cache.layers[number], cache.offset) for cache in caches]
             attend(block, sequences, self._cache_type, rotations, groups, False, h)
@@ -81,7 +83,7 @@ class FusedDecoder:
         (cache,) = caches
         size = max(16, min(CHUNK, ATTENTION_WORK // (cache.offset + len(h))))
         for at in range(0, len(h), size):
-            self._pass.check()
+            self._context.check()
             part, sequence = slice(at, at + size), (cache.layers[number], cache.offset + at)
             attend(block, [sequence], self._cache_type, rotations[part], None, cache_only, h[part])
 

@@ -1,0 +1,1 @@
+"""Finds a family's model class, and corrects it where the library's is wrong."""

@@ -1,0 +1,85 @@
+"""The mlx-lm model that a config describes. Its weights are lazy placeholders, which take no memory."""
+
+import sys
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm.models.rope_utils import initialize_rope
+from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
+from mlx_lm.utils import _get_classes
+
+from mlxmoe.architectures import dbrx, opt
+from mlxmoe.errors import CheckpointError
+
+Config = dict[str, Any]
+
+MAX_LAYERS = 4096  # far above any model; a damaged config could otherwise keep us building for hours
+
+
+def model_classes(config: Config) -> tuple[Any, Any]:
+    model_type = config.get("model_type")
+    if config.get("model_file"):
+        raise CheckpointError(
+            f"This model needs its own remote code ({config['model_file']}), which mlxmoe never runs. "
+            "Choose a model whose architecture mlx-lm has."
+        )
+    if not isinstance(model_type, str):
+        raise CheckpointError("config.json has no model_type, so the architecture is unknown. Is it a language model?")
+    if model_type == "opt":
+        return opt.Model, opt.ModelArgs
+    try:
+        model_class, arguments_class = _get_classes(config)
+    except (ValueError, AttributeError, TypeError):
+        remote = ", and needs remote code, which mlxmoe never runs" if config.get("auto_map") else ""
+        raise CheckpointError(
+            f"The architecture {model_type!r} is unknown to mlx-lm{remote}. Choose another model, or update mlxmoe."
+        ) from None
+    return model_class, arguments_class
+
+
+def tokenizer_defaults(config: Config) -> dict[str, Any] | None:
+    try:
+        return getattr(sys.modules[model_classes(config)[0].__module__], "TOKENIZER_DEFAULTS", None)
+    except CheckpointError:  # a tokenizer can be used without its model
+        return None
+
+
+def build_skeleton(config: Config) -> nn.Module:
+    model_class, arguments_class = model_classes(config)
+    try:
+        if config.get("num_hidden_layers", 0) > MAX_LAYERS:
+            raise ValueError(f"num_hidden_layers is {config['num_hidden_layers']}")
+        model: nn.Module = model_class(arguments_class.from_dict(config))
+        _apply_rope_scaling(model, config)
+    except Exception as error:  # each family fails in its own way
+        raise CheckpointError(
+            f"config.json is not that of a valid {config['model_type']} model: {error}. Fix it, or download it again."
+        ) from error
+    if config["model_type"] == "dbrx":
+        dbrx.stack_experts(model)
+    model.eval()
+    return model
+
+
+def _apply_rope_scaling(model: nn.Module, config: Config) -> None:
+    """These families of mlx-lm ignore it, though Qwen's long-context models depend on it."""
+    if config["model_type"] in ("mixtral", "qwen2_moe", "qwen3_moe") and config.get("rope_scaling"):
+        for layer in model.layers:
+            plain, longest = layer.self_attn.rope, config.get("max_position_embeddings")
+            layer.self_attn.rope = initialize_rope(
+                plain.dims, plain.base, plain.traditional, config["rope_scaling"], longest
+            )
+
+
+def expert_layers(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    """The path of each expert container, in layer order, and its projections: up and gate, or only up; then down."""
+    found = {
+        path: ("up_proj", "gate_proj", "down_proj") if isinstance(module, SwitchGLU) else ("fc1", "fc2")
+        for path, module in model.named_modules()
+        if isinstance(module, SwitchGLU | SwitchMLP)
+    }
+    return {path: found[path] for path in sorted(found, key=layer_order)}
+
+
+def layer_order(path: str) -> list[str]:
+    return [part.zfill(6) if part.isdigit() else part for part in path.split(".")]

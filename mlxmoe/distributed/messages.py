@@ -1,0 +1,58 @@
+"""An expert layer's work, and its result, as bytes."""
+
+import struct
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mlxmoe.distributed.wire import Body
+from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host, numpy_type
+
+_WORK = struct.Struct("<6I")
+_RESULT = struct.Struct("<2I5Q")
+
+
+class Work(NamedTuple):
+    layer: int
+    dtype: str
+    x: Host  # [tokens, D]
+    chosen: Host  # [tokens, k]
+    predicted: Host | None  # the next layer's likely choices
+
+    def pack(self) -> bytes:
+        predicted = self.chosen[:, :0] if self.predicted is None else self.predicted
+        sizes = (*self.x.shape, self.chosen.shape[1], predicted.shape[1])
+        choices = np.concatenate([self.chosen, predicted], axis=1, dtype=np.int32, casting="unsafe")
+        return b"".join([_WORK.pack(self.layer, FLOAT_TYPES.index(self.dtype), *sizes), _raw(choices), _raw(self.x)])
+
+    @classmethod
+    def unpack(cls, body: Body) -> Self:
+        layer, kind, tokens, width, chosen, predicted = _WORK.unpack_from(body)
+        choices = np.frombuffer(body, np.int32, tokens * (chosen + predicted), _WORK.size).reshape(tokens, -1)
+        x = np.frombuffer(body, numpy_type(FLOAT_TYPES[kind]), offset=_WORK.size + choices.nbytes).reshape(-1, width)
+        return cls(layer, FLOAT_TYPES[kind], x, choices[:, :chosen], choices[:, chosen:] if predicted else None)
+
+
+class Figures(NamedTuple):
+    """What a rank says of itself with every result."""
+
+    wants_prediction: bool  # with the next layer's work
+    is_streamed: bool
+    share_bytes: int
+    expert_bytes: int
+    hits: int
+    misses: int
+    bytes_read: int
+
+
+def pack_result(figures: Figures, outputs: list[Host]) -> bytes:
+    """`outputs` has a row for each choice that fell to this rank, in the order of the choices."""
+    return b"".join([_RESULT.pack(*figures), *map(_raw, outputs)])
+
+
+def unpack_result(body: Body) -> tuple[Figures, Body]:
+    return Figures(*_RESULT.unpack_from(body)), body[_RESULT.size :]
+
+
+def _raw(array: Host) -> memoryview:
+    return np.ascontiguousarray(array).data

@@ -1,0 +1,1 @@
+"""Schedules sequences, runs them through the model, and samples."""

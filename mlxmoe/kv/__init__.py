@@ -1,0 +1,1 @@
+"""Key/value caches: one for each sequence, those kept as prefixes, and their manager."""

@@ -1,0 +1,116 @@
+"""A sequence's key/value cache: mlx-lm's caches, the tokens that they hold, and ways back to an earlier length."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+
+from mlxmoe.kv.host import HostCache
+from mlxmoe.kv.quantized import QuantizedCache
+
+SNAPSHOTS = 2
+GROWTH_STEP = 256  # tokens that a cache takes room for at once
+PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, so a length is all their history
+
+
+def leaves(caches: Sequence[Any]) -> Iterator[Any]:
+    for cache in caches:
+        if isinstance(cache, CacheList):
+            yield from leaves(cache.caches)
+        elif cache is not None:
+            yield cache
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    return [value for value in dict(tree_flatten(tree)).values() if isinstance(value, mx.array)]
+
+
+def arrays_of(caches: Sequence[Any]) -> list[mx.array]:
+    return arrays_in([cache.state for cache in caches])
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A point to return to. Plain caches need only their length; sliding and recurrent ones, a copy."""
+
+    length: int
+    states: list[int | dict[str, Any]]
+
+
+class Cache:
+    """Pass it to `prefill` and `forward`. `len()` is the number of tokens that it holds."""
+
+    def __init__(self, layers: list[Any], limit: int | None) -> None:
+        self.layers, self.limit = layers, limit
+        self.tokens: list[int] = []
+        self.nbytes = 0
+        self.is_intact = True
+        self.settled = 0  # how many of its tokens the same conversation's next prompt will begin with
+        self._leaves = list(leaves(layers))
+        self.needs_snapshots = any(type(cache) not in PLAIN for cache in self._leaves)
+        self._snapshots: list[Mark] = []
+        self._empty = self.mark()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def arrays(self) -> list[mx.array]:
+        return arrays_of(self._leaves)
+
+    def measure(self) -> int:
+        return sum(cache.nbytes for cache in self._leaves)
+
+    def trim_windows(self) -> None:
+        """A sliding window keeps all of the last prefill step until its next write, and a snapshot would for good."""
+        for cache in self._leaves:
+            if type(cache) is RotatingKVCache and cache.keys is not None and cache.keys.shape[2] > cache.max_size:
+                excess = cache.keys.shape[2] - cache.max_size
+                cache.keys, cache.values = (mx.contiguous(cache._trim(excess, x)) for x in (cache.keys, cache.values))
+                cache._idx = cache.max_size
+
+    def copy(self) -> "Cache":
+        return copy.deepcopy(self)
+
+    def mark(self) -> Mark:
+        # A copied array shares its memory until one of the two is written to.
+        states = [cache.offset if type(cache) in PLAIN else copy.deepcopy(vars(cache)) for cache in self._leaves]
+        return Mark(len(self.tokens), states)
+
+    def return_to(self, mark: Mark) -> None:
+        for cache, state in zip(self._leaves, mark.states, strict=True):
+            vars(cache).update({"offset": state} if isinstance(state, int) else copy.deepcopy(state))
+        self._cut(mark.length)
+
+    def _cut(self, length: int) -> None:
+        del self.tokens[length:]
+        self._snapshots = [mark for mark in self._snapshots if mark.length <= length]
+
+    def snapshot(self) -> None:
+        """Remember this length, which `shorten` could not otherwise come back to."""
+        others = [mark for mark in self._snapshots if mark.length < len(self.tokens)]
+        self._snapshots = [*others, self.mark()][-SNAPSHOTS:]
+
+    def _is_trimmable(self) -> bool:
+        # Other kinds that call themselves trimmable may already have dropped what came before.
+        return all(type(cache) in (*PLAIN, RotatingKVCache) and cache.is_trimmable() for cache in self._leaves)
+
+    def _mark_before(self, length: int) -> Mark:
+        return [self._empty, *(mark for mark in self._snapshots if mark.length <= length)][-1]
+
+    def reachable(self, length: int) -> int:
+        """The length that `shorten` would leave."""
+        return length if length == len(self) or self._is_trimmable() else self._mark_before(length).length
+
+    def shorten(self, length: int) -> None:
+        """Keep the first `length` tokens, or as many of them as can be kept."""
+        excess = len(self.tokens) - length
+        if excess > 0 and self._is_trimmable():
+            for cache in self._leaves:
+                cache.trim(excess)
+            self._cut(length)
+        elif excess > 0:
+            self.return_to(self._mark_before(length))

@@ -1,0 +1,37 @@
+"""Turns a reply's tokens into its text, and decides where it ends."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlxmoe.options import GenerationOptions
+from mlxmoe.stats import Chunk, Stats
+from mlxmoe.text.detokenizer import Detokenizer, StopStrings, decode
+from mlxmoe.text.prompts import Prompt
+from mlxmoe.text.reasoning import ReasoningSplitter
+
+
+class OutputProcessor:
+    def __init__(
+        self, tokenizer: TokenizerWrapper, prompt: Prompt, options: GenerationOptions, ends: Collection[int], limit: int
+    ) -> None:
+        self._ends, self._least, self._limit = ends, options.min_tokens, limit
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopStrings([*prompt.stops, *(stop for stop in options.stop if isinstance(stop, str))])
+        self._reasoning = ReasoningSplitter(
+            decode(tokenizer, prompt.tokens[-16:]), tokenizer.think_start, tokenizer.think_end
+        )
+
+    def chunk(self, token: int, stats: Stats) -> Chunk:
+        count = stats.generated_tokens
+        if token in self._ends:
+            text, stopped = "", True
+        elif count <= self._least:
+            text, stopped = self._detokenizer.add(token), False
+        else:
+            text, stopped = self._stops.add(self._detokenizer.add(token))
+        reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if count == self._limit else None
+        text += self._stops.flush() if reason else ""
+        parts = self._reasoning.add(text, is_last=reason is not None)
+        return Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
