@@ -12,7 +12,7 @@ from mlxmoe.architectures.skeleton import expert_layers
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.tensors import Region, Stored, Tensor
-from mlxmoe.formats.tracing import Traced, tracing, untraced
+from mlxmoe.formats.tracing import Traced, split, stack, tracing_twin, untraced
 
 Arrays = dict[str, mx.array]
 
@@ -39,7 +39,7 @@ def rename(
         weights = respell({name: Traced(lazy[name], Stored((region,))) for name, region in regions.items()})
         try:
             if hasattr(model, "sanitize"):
-                weights = model.sanitize(weights)
+                weights = tracing_twin(model).sanitize(weights)
             if any(name.endswith(".qweight") for name in weights):
                 weights, _ = _transform_awq_weights(weights, config["quantization_config"])
             return _stack_remaining_experts(weights, expert_layers(model))
@@ -48,11 +48,10 @@ def rename(
         except (ValueError, IndexError, TypeError) as error:
             raise CheckpointError(f"The tensors do not fit a {config['model_type']} model: {error}") from error
 
-    with tracing():
-        weights = attempt(_outputs_first if config["model_type"] == "gpt_oss" else dict)
-        if any(_FUSED.fullmatch(name) for name in weights if name.endswith(("gate_up_proj", "gate_up_proj.weight"))):
-            # Start again from the spelling that `sanitize` knows, as it changes other weights when it sees that.
-            weights = attempt(lambda fused: _one_tensor_each(fused, config["model_type"]))
+    weights = attempt(_outputs_first if config["model_type"] == "gpt_oss" else dict)
+    if any(_FUSED.fullmatch(name) for name in weights if name.endswith(("gate_up_proj", "gate_up_proj.weight"))):
+        # Start again from the spelling that `sanitize` knows, as it changes other weights when it sees that.
+        weights = attempt(lambda fused: _one_tensor_each(fused, config["model_type"]))
     return {name: untraced(array) for name, array in weights.items()}
 
 
@@ -74,9 +73,9 @@ def _one_tensor_each(fused: Arrays, model_type: str) -> Arrays:
         if not match:
             weights[name] = array
             continue
-        stacks = {names[2]: array} if match[2] == "down_proj" else dict(zip(names, mx.split(array, 2, 1), strict=False))
-        for projection, stack in stacks.items():
-            weights |= {f"{match[1]}.{expert}.{projection}.weight": stack[expert] for expert in range(len(stack))}
+        stacks = {names[2]: array} if match[2] == "down_proj" else dict(zip(names, split(array, 2, 1), strict=False))
+        for projection, whole in stacks.items():
+            weights |= {f"{match[1]}.{expert}.{projection}.weight": whole[expert] for expert in range(len(whole))}
     return weights
 
 
@@ -88,4 +87,4 @@ def _stack_remaining_experts(weights: Arrays, layers: Mapping[str, object]) -> A
         if (match := _ONE_EXPERT.fullmatch(name)) and match[1] in containers:
             block, expert, projection, part = match.groups()
             stacks[f"{containers[block]}.{_PROJECTIONS.get(projection, projection)}.{part}"][expert] = weights.pop(name)
-    return weights | {name: mx.stack([each[str(n)] for n in range(len(each))]) for name, each in stacks.items()}
+    return weights | {name: stack([each[str(n)] for n in range(len(each))]) for name, each in stacks.items()}

@@ -5,16 +5,17 @@ given lazy arrays that remember where they lie. Slicing, splitting, stacking and
 operation returns an ordinary lazy array, which then has to be computed.
 """
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlxmoe.formats.tensors import Stored, Tensor
 from mlxmoe.kernels.dtypes import Host, numpy_type, type_name
+from mlxmoe.patches import Redirection
 
 
 class Traced(mx.array):
@@ -93,21 +94,18 @@ def _joined(result: mx.array, pieces: Sequence[mx.array], axis: int | None) -> m
     return Traced(result, Stored.joined(places)) if axis == 0 and len(places) == len(pieces) else result
 
 
-_stack, _concatenate, _split, _contiguous = mx.stack, mx.concatenate, mx.split, mx.contiguous
-
-
-def _traced_stack(arrays: list[mx.array], axis: int = 0, **kwargs: Any) -> mx.array:
+def stack(arrays: list[mx.array], axis: int = 0, **kwargs: Any) -> mx.array:
     pieces = [array.reshape(1, *array.shape) for array in arrays if isinstance(array, Traced)]
-    result = _stack(arrays, axis, **kwargs)
+    result = mx.stack(arrays, axis, **kwargs)
     return _joined(result, pieces, axis) if len(pieces) == len(arrays) else result
 
 
-def _traced_concatenate(arrays: list[mx.array], axis: int | None = 0, **kwargs: Any) -> mx.array:
-    return _joined(_concatenate(arrays, axis, **kwargs), arrays, axis)
+def concatenate(arrays: list[mx.array], axis: int | None = 0, **kwargs: Any) -> mx.array:
+    return _joined(mx.concatenate(arrays, axis, **kwargs), arrays, axis)
 
 
-def _traced_split(array: mx.array, indices_or_sections: Any, axis: int = 0, **kwargs: Any) -> list[mx.array]:
-    pieces: list[mx.array] = list(_split(array, indices_or_sections, axis, **kwargs))
+def split(array: mx.array, indices_or_sections: Any, axis: int = 0, **kwargs: Any) -> list[mx.array]:
+    pieces: list[mx.array] = list(mx.split(array, indices_or_sections, axis, **kwargs))
     if not isinstance(array, Traced):
         return pieces
     ends = list(accumulate(piece.shape[axis] for piece in pieces))
@@ -115,21 +113,14 @@ def _traced_split(array: mx.array, indices_or_sections: Any, axis: int = 0, **kw
     return [array[(*before, slice(start, end))] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _traced_contiguous(array: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-    return array if isinstance(array, Traced) else _contiguous(array, *args, **kwargs)
+def contiguous(array: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+    return array if isinstance(array, Traced) else mx.contiguous(array, *args, **kwargs)
 
 
-_patching = threading.Lock()
+TRACING_MX = SimpleNamespace(**vars(mx) | {each.__name__: each for each in (stack, concatenate, split, contiguous)})
 
 
-@contextmanager
-def tracing() -> Iterator[None]:
-    """Let MLX's functions keep track too. On ordinary arrays, in any thread, they do just what they did."""
-    with _patching:
-        vars(mx).update(
-            stack=_traced_stack, concatenate=_traced_concatenate, split=_traced_split, contiguous=_traced_contiguous
-        )
-        try:
-            yield
-        finally:
-            vars(mx).update(stack=_stack, concatenate=_concatenate, split=_split, contiguous=_contiguous)
+def tracing_twin(model: nn.Module) -> Any:
+    """The model with a `sanitize` that calls these functions in place of MLX's."""
+    redirection = Redirection({id(mx): TRACING_MX}, lambda f: ".models." in str(f.__module__), follows_calls=True)
+    return redirection.twin(model)

@@ -13,6 +13,7 @@ import mlx.nn as nn
 from mlxmoe.experts.activity import Activity
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.models.expert_layer import ExpertLayer
+from mlxmoe.patches import override
 
 
 class CompiledBlocks:
@@ -52,7 +53,7 @@ class CompiledBlocks:
                 activity.defer(layer, experts)
             return result
 
-        block.__class__ = type(type(block).__name__, (type(block),), {"__call__": call})
+        override(block, __call__=call)
 
 
 def _stateless_blocks(module: nn.Module) -> Iterator[nn.Module]:

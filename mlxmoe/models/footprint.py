@@ -28,7 +28,7 @@ from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.fused.structure import can_fuse
 from mlxmoe.options import LoadOptions
-from mlxmoe.sparsity.hooks import can_intercept
+from mlxmoe.patches import calls_attention
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
 FUSED_ACTIVATIONS = 2
@@ -104,7 +104,7 @@ def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
     filled = [cache for cache in leaves(caches) if getattr(cache, "keys", None) is not None]
     if not all(cache.keys.shape[-1] == cache.values.shape[-1] in FUSED_HEADS for cache in filled):
         return False
-    return any(callable(each) and can_intercept(each) for each in model.modules())  # or it is by hand
+    return any(map(calls_attention, model.modules()))  # or it is by hand
 
 
 def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:

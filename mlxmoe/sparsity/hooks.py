@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-FUNCTION = "scaled_dot_product_attention"
+from mlxmoe.patches import override, wrap_attention
 
 
 @dataclass(frozen=True)
@@ -32,27 +31,21 @@ class Attention:
         return self.function(self.queries, self.keys, self.values, self.cache, self.scale, self.mask)
 
 
-def can_intercept(layer: nn.Module) -> bool:
-    return FUNCTION in type(layer).__call__.__code__.co_names
-
-
 def intercept(layer: nn.Module, attend: Callable[[Attention], mx.array]) -> None:
-    """Give the layer a class of its own, whose code is the same but finds `attend` under the function's name."""
-    original: Any = type(layer).__call__
+    """The layer will call `attend` in place of the function."""
     inputs: list[mx.array] = []
 
-    def stand_in(queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any) -> mx.array:
-        return attend(Attention(inputs[-1], queries, keys, values, cache, scale, mask, original.__globals__[FUNCTION]))
+    def wrap(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        def stand_in(queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any) -> mx.array:
+            return attend(Attention(inputs.pop(), queries, keys, values, cache, scale, mask, function))
 
-    names = original.__globals__ | {FUNCTION: stand_in}
-    altered = FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
-    altered.__kwdefaults__ = original.__kwdefaults__
+        return stand_in
+
+    wrap_attention(layer, wrap)
+    wrapped = type(layer).__call__
 
     def call(self: nn.Module, x: mx.array, *arguments: Any, **keywords: Any) -> Any:
-        inputs.append(x)
-        try:
-            return altered(self, x, *arguments, **keywords)
-        finally:
-            inputs.pop()
+        inputs[:] = [x]
+        return wrapped(self, x, *arguments, **keywords)
 
-    layer.__class__ = type(type(layer).__name__, (type(layer),), {"__call__": call})
+    override(layer, __call__=call)

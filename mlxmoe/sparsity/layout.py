@@ -12,7 +12,8 @@ from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.errors import RouterError
 from mlxmoe.formats.config import Config
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.sparsity.hooks import Attention, can_intercept, intercept
+from mlxmoe.patches import calls_attention
+from mlxmoe.sparsity.hooks import Attention, intercept
 
 MARK_SIZE = 64  # numbers for each layer
 LEAST_LIKENESS = 0.7  # a cosine; 2-bit weights keep 0.9, and unrelated ones give about 0
@@ -59,7 +60,10 @@ def layout_of(config: Config) -> Layout:
     for layer in model.layers:
         attention = layer.get("self_attn")
         if not (
-            isinstance(attention, nn.Module) and can_intercept(attention) and "k_proj" in attention and output_of(layer)
+            isinstance(attention, nn.Module)
+            and calls_attention(attention)
+            and "k_proj" in attention
+            and output_of(layer)
         ):
             raise refusal
         intercept(attention, note)

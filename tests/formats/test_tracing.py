@@ -7,7 +7,7 @@ import pytest
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.safetensors import read_header
 from mlxmoe.formats.tensors import Stored
-from mlxmoe.formats.tracing import Traced, tracing, untraced
+from mlxmoe.formats.tracing import TRACING_MX, Traced, untraced
 
 
 def in_place_sum(a, b):
@@ -47,11 +47,12 @@ COMPUTED = [
 
 
 @pytest.mark.parametrize("operation", ON_DISK + COMPUTED)
-def test_tracing(tmp_path, operation):
+def test_tracing(tmp_path, monkeypatch, operation):
     path = tmp_path / "t.safetensors"
     mx.save_safetensors(str(path), {"a": mx.arange(192.0).reshape(4, 6, 8), "b": -mx.arange(192.0).reshape(4, 6, 8)})
     regions, lazy = read_header(path), mx.load(str(path))
-    with tracing():
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "mx", TRACING_MX)
         result = untraced(operation(*(Traced(lazy[name], Stored((regions[name],))) for name in "ab")))
     assert isinstance(result, Stored) == (operation in ON_DISK)
     with Files([path]) as files:

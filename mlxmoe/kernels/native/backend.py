@@ -1,16 +1,20 @@
 """The back end that multiplies with our C kernels, reading weights where they lie."""
 
+from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
+import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models import activations, base
 
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import fill_layer
 from mlxmoe.kernels.native import layers
-from mlxmoe.kernels.native.functions import Functions
+from mlxmoe.kernels.native.computed import ROUTING_FUNCTIONS
+from mlxmoe.kernels.native.functions import Functions, layer_norm, rope
 from mlxmoe.kernels.native.processor import Matrices, Processor
-from mlxmoe.kernels.native.redirect import redirect
+from mlxmoe.patches import ATTENTION, Redirection
 
 
 class NativeBackend:
@@ -41,7 +45,19 @@ class NativeBackend:
         return self._stacks[weights]
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        return redirect(model, Functions(self.cpu))
+        """Attention, norms, RoPE and routing are functions in mlx-lm, so there is no layer to swap."""
+        functions = Functions(self.cpu)
+        fast = {"rms_norm": functions.rms_norm, "layer_norm": layer_norm, "rope": rope}
+        core = vars(mx) | ROUTING_FUNCTIONS | {"fast": SimpleNamespace(**vars(mx.fast) | fast)}
+        stand_ins = {
+            id(mx): SimpleNamespace(**core),
+            id(base.scaled_dot_product_attention): functions.attention,
+            id(activations.swiglu): functions.swiglu,
+        }
+        names = {ATTENTION, "swiglu", *fast, *ROUTING_FUNCTIONS}
+        redirection = Redirection(stand_ins, lambda f: not names.isdisjoint(f.__code__.co_names), follows_calls=False)
+        twin: nn.Module = redirection.twin(model)
+        return twin
 
     def use_threads(self, count: int) -> None:
         self.cpu.use_threads(count)

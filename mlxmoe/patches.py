@@ -1,0 +1,77 @@
+"""The only ways in which we alter MLX's and mlx-lm's code. docs/architecture.md lists their uses.
+
+Each alters one model's objects. Modules and classes stay as they are for everyone else in the process.
+"""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+import mlx.nn as nn
+
+ATTENTION = "scaled_dot_product_attention"
+
+
+def override(layer: nn.Module, **methods: Callable[..., Any]) -> None:
+    """Give the layer a class of its own, with these methods."""
+    layer.__class__ = type(type(layer).__name__, (type(layer),), methods)
+
+
+def calls_attention(layer: object) -> bool:
+    return isinstance(layer, nn.Module) and callable(layer) and ATTENTION in type(layer).__call__.__code__.co_names
+
+
+def wrap_attention(layer: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Attention is a function in mlx-lm, not a layer. This layer will call `wrap(function)` in its place."""
+    call: Any = type(layer).__call__
+    override(layer, __call__=_with_globals(call, call.__globals__ | {ATTENTION: wrap(call.__globals__[ATTENTION])}))
+
+
+class Redirection:
+    """Makes twins of models, whose code is the same but finds stand-ins under some of its global names."""
+
+    def __init__(self, stand_ins: Mapping[int, Any], applies_to: Callable[[Any], bool], follows_calls: bool) -> None:
+        """`stand_ins` are by the `id` of what they replace. With `follows_calls`, helper functions get them too."""
+        self._stand_ins, self._applies_to, self._follows_calls = stand_ins, applies_to, follows_calls
+        self._classes: dict[type, type] = {}
+        self._globals: dict[int, dict[str, Any]] = {}
+
+    def twin(self, node: Any) -> Any:
+        """A copy, because mlx-lm shares some layers between models, as default arguments."""
+        if isinstance(node, list):
+            return list(map(self.twin, node))
+        if not isinstance(node, nn.Module):
+            return node
+        copy: Any = dict.__new__(self._class(type(node)))
+        vars(copy).update(vars(node))
+        dict.update(copy, {name: self.twin(child) for name, child in node.items()})
+        return copy
+
+    def _class(self, kind: type) -> type:
+        if kind not in self._classes:
+            self._classes[kind] = subclass = type(kind.__name__, (kind,), {})
+            methods = {name: method for parent in reversed(kind.__mro__) for name, method in vars(parent).items()}
+            for name, method in methods.items():
+                if isinstance(method, FunctionType) and self._applies_to(method):
+                    setattr(subclass, name, self._function(method))
+        return self._classes[kind]
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        original = function.__globals__
+        if id(original) not in self._globals:
+            names = self._globals[id(original)] = {"__builtins__": original["__builtins__"]}
+            names.update({name: self._stand_in(value) for name, value in original.items()})
+        return _with_globals(function, self._globals[id(original)])
+
+    def _stand_in(self, value: Any) -> Any:
+        if self._follows_calls and isinstance(value, FunctionType) and self._applies_to(value):
+            return self._function(value)
+        if self._follows_calls and isinstance(value, type) and hasattr(value, "sanitize"):  # called without an object
+            return self._class(value)
+        return self._stand_ins.get(id(value), value)
+
+
+def _with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
