@@ -11,6 +11,7 @@ import time
 import numpy as np
 
 import mlxmoe
+from mlxmoe.bench.ours import decode_together
 from mlxmoe.bench.texts import PASSAGE
 
 PREFILLED = 256  # tokens
@@ -43,7 +44,7 @@ def main() -> None:
         for tokens in np.random.default_rng(0).choice(ids, (arguments.steps + 1, arguments.batch_size)).tolist():
             for model, held, spent in zip((dense, sparse), caches, seconds, strict=True):
                 started = time.perf_counter()
-                model._step(tokens, held)
+                decode_together(model, tokens, held)
                 spent.append(time.perf_counter() - started)
     before, after = (arguments.batch_size / statistics.median(spent[1:]) for spent in seconds)  # the first warms up
     print(f"dense {before:.1f} tok/s, sparse {after:.1f} tok/s: {after / before:.2f} times")

@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 
 import mlxmoe
 from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.bench.ours import decode_together
 from mlxmoe.sparsity.layout import layout_of, mark_of
 from mlxmoe.sparsity.neuron_training import rank_of
 from mlxmoe.sparsity.routers import Origin, Routers, write_routers
@@ -71,7 +72,7 @@ def main() -> None:
             for model, held, found in zip(models, caches, speeds, strict=True):
                 started = time.perf_counter()
                 for ids in rng.integers(50000, size=(STRETCH, arguments.batch_size)).tolist():
-                    model._step(ids, held)
+                    decode_together(model, ids, held)
                 found.append(STRETCH * arguments.batch_size / (time.perf_counter() - started))
     dense, skipping = (statistics.median(found[1:]) for found in speeds)
     print(f"dense {dense:.2f} tok/s, sparse {skipping:.2f} tok/s: {skipping / dense:.2f} times")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mlxmoe.models.description import Description
     from mlxmoe.options import check_options
     from mlxmoe.progress import Progress
-    from mlxmoe.stats import Chunk, Stats
+    from mlxmoe.stats import Chunk, Completion, Stats
 
 # macOS unwires a model's weights after a second or two without GPU work, and the next reply would wait to wire them
 # again. MLX reads this when Metal starts.
@@ -28,6 +28,7 @@ if sys.platform == "darwin":
 __version__ = "0.1.0"
 __all__ = [
     "Chunk",
+    "Completion",
     "ContextError",
     "Description",
     "Error",
@@ -47,6 +48,7 @@ __all__ = [
 
 _HOMES = {
     "Chunk": "stats",
+    "Completion": "stats",
     "Description": "models.description",
     "LocalModel": "formats.library",
     "Model": "model",

@@ -1,33 +1,34 @@
 """The public functions. docs/api.md describes their options."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
-from typing import Any
+from contextlib import closing, nullcontext
+from typing import Any, Literal, overload
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.distributed.follower import Follower
-from mlxmoe.distributed.launch import join
+from mlxmoe.distributed.launch import join, rank_count
 from mlxmoe.distributed.worker import follow
-from mlxmoe.engine.entries import split_entry
+from mlxmoe.engine.client import Client
+from mlxmoe.engine.engine import Request
 from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import Error, OptionError
 from mlxmoe.formats.source import Source, open_tokenizer
-from mlxmoe.model import Model
+from mlxmoe.model import Model, engine_of
 from mlxmoe.models import description
 from mlxmoe.models.description import Description
 from mlxmoe.options import GenerationOptions, LoadOptions
 from mlxmoe.progress import Progress, TerminalReport
-from mlxmoe.stats import Chunk
+from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.prompts import PromptLike
+
+Entries = Iterable[PromptLike | Mapping[str, Any]]
 
 
 def load(source: Source, **options: Any) -> Model:
     """Open a Hub id, a folder or a file.
 
-    Options: bits, expert_bits, experts, cache, memory, context, kv_bits, batch_size, conversations, io_threads,
-    direct_io, prefetch, warm_start, early_submit, low_priority_prefetch, keep_awake, large_command_buffers, compile,
-    tuned, threads, on_progress, backend, dtype, routers, head_density, neuron_density.
+    docs/api.md lists the options.
     Without `on_progress`, downloads, conversions and warnings are shown on standard error.
     Under `mlx.launch` it returns only on rank 0. The others serve their share of the experts, and end when it does.
     """
@@ -46,22 +47,28 @@ def load_tokenizer(source: Source) -> TokenizerWrapper:
 def describe(source: Source, **options: Any) -> Description:
     """What `load` would do with the same options, without loading, converting or downloading the weights."""
     checked = LoadOptions.from_keywords(options)
-    return run_apart(lambda: description.describe(source, checked))
+    return run_apart(lambda: description.describe(source, checked, rank_count()))
 
 
 def stream_generate(model: Model | Source, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:
     """Yield a chunk for each token of the reply to a user message, a list of messages or a list of token ids.
 
-    Options: max_tokens, min_tokens, temperature, top_p, top_k, min_p, repetition_penalty, presence_penalty,
-    frequency_penalty, logprobs, seed, stop, system, raw, prompt_format, template_args, on_progress, cancel.
+    The prompt and the options, which docs/api.md lists, are checked now. The reply is computed as it is iterated.
     """
     checked = GenerationOptions.from_keywords(options)
-    return model._stream(prompt, checked) if isinstance(model, Model) else _load_and_stream(model, prompt, checked)
+    if not isinstance(model, Model):
+        return _load_and_stream(model, prompt, options)
+    return _stream(model, client_of(model).request(prompt, checked))
 
 
-def _load_and_stream(source: Source, prompt: PromptLike, options: GenerationOptions) -> Iterator[Chunk]:
+def _stream(model: Model, request: Request) -> Iterator[Chunk]:
+    """As a generator it holds the model, which keeps that from being dropped, and so closed."""
+    yield from client_of(model).stream(request)
+
+
+def _load_and_stream(source: Source, prompt: PromptLike, options: dict[str, Any]) -> Iterator[Chunk]:
     with load(source) as model:
-        yield from model._stream(prompt, options)
+        yield from stream_generate(model, prompt, **options)
 
 
 def generate(model: Model | Source, prompt: PromptLike, **options: Any) -> str:
@@ -69,10 +76,14 @@ def generate(model: Model | Source, prompt: PromptLike, **options: Any) -> str:
     return "".join(chunk.text for chunk in stream_generate(model, prompt, **options))
 
 
+@overload
 def batch_generate(
-    model: Model | Source, prompts: Iterable[PromptLike | Mapping[str, Any]], **options: Any
-) -> list[str]:
-    """The replies to several prompts, decoded together, in the prompts' order.
+    model: Model | Source, prompts: Entries, *, details: Literal[True], **options: Any
+) -> list[Completion]: ...
+@overload
+def batch_generate(model: Model | Source, prompts: Entries, **options: Any) -> list[str]: ...
+def batch_generate(model: Model | Source, prompts: Entries, *, details: bool = False, **options: Any) -> list[Any]:
+    """The replies to several prompts, decoded together, in the prompts' order: texts, or with `details`, completions.
 
     A prompt may have options of its own: {"prompt": "Hello", "seed": 1}. All are checked before any is computed.
     """
@@ -80,17 +91,32 @@ def batch_generate(
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise OptionError(f"prompts must be a list, not {prompts!r:.60}. For a single prompt, use generate.")
     with nullcontext(model) if isinstance(model, Model) else load(model) as loaded:
-        requests = []
+        client, requests, results = client_of(loaded), [], {}
         for index, entry in enumerate(prompts):
             try:
-                requests.append(loaded._request(*split_entry(entry, options)))
+                requests.append(client.request(*split_entry(entry, options)))
             except Error as error:
                 raise type(error)(f"prompts[{index}]: {error}") from None
-        texts = [""] * len(requests)
-        for done, (index, outcome) in enumerate(loaded._gather(requests), 1):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            texts[index] = "".join(chunk.text for chunk in outcome)
-            if shared.on_progress:
-                shared.on_progress(Progress("batch", "Answering the prompts", done, len(texts)))
-    return texts
+        with closing(client.gather(enumerate(requests))) as outcomes:
+            for index, outcome in outcomes:
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                results[index] = outcome if details else outcome.text
+                if shared.on_progress:
+                    shared.on_progress(Progress("batch", "Answering the prompts", len(results), len(requests)))
+    return [results[index] for index in range(len(requests))]
+
+
+def client_of(model: Model) -> Client:
+    return Client(engine_of(model), model.tokenizer)
+
+
+def split_entry(entry: Any, shared: Mapping[str, Any]) -> tuple[Any, GenerationOptions]:
+    """A batch's entry is a prompt, or a prompt with options of its own."""
+    if not isinstance(entry, Mapping):
+        return entry, GenerationOptions.from_keywords(shared)
+    own = {name: value for name, value in entry.items() if value is not None}
+    prompts = [own.pop(key) for key in ("prompt", "messages") if key in own]
+    if len(prompts) != 1:
+        raise OptionError(f'It needs either "prompt" or "messages", unlike {dict(entry)!r:.60}.')
+    return prompts[0], GenerationOptions.from_keywords({**shared, **own})

@@ -1,11 +1,11 @@
-"""The options of loading and of generating, checked before any work starts."""
+"""The options of loading and of generating. Each is declared once, with its check, its flag and its range."""
 
 import difflib
 import math
 import os
 import sys
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,19 +16,16 @@ from mlxmoe.progress import Report
 from mlxmoe.sizes import parse_size
 from mlxmoe.template_file import read_template
 
-BITS = (2, 3, 4, 5, 6, 8)
-PLACEMENTS = ("auto", "mapped", "streamed")
-BACKENDS = ("auto", "mlx", "native")
-DTYPES = ("float32", "float16", "bfloat16")
-SWITCHES = (
-    "direct_io", "prefetch", "warm_start", "early_submit", "low_priority_prefetch", "keep_awake",
-    "large_command_buffers", "compile", "tuned",
-)  # fmt: skip
 PROMPT_FORMATS = ("chatml", "gemma", "gemma4", "glmv", "granite", "llama", "llama3", "mistral")
+MOST_BIAS = 1e30  # more would overflow float32 on its way to a probability
 
 
 def is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -38,157 +35,193 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
     return int(value)
 
 
-def check_names(given: Collection[str], known: Collection[str], what: str = "option") -> None:
+@dataclass(frozen=True)
+class Rule:
+    """What an option may be. `check` takes its name and value, and returns the value to keep."""
+
+    check: Callable[[str, Any], Any]
+    type: Any = str  # of a flag's value
+    choices: Sequence[object] | None = None
+    bounds: Mapping[str, float] = field(default_factory=dict)  # as pydantic names them
+
+
+def _whole(least: int, most: float = math.inf) -> Rule:
+    return Rule(lambda name, value: whole_number(name, value, least, most), int, bounds={"ge": least, "le": most})
+
+
+def _number(least: float = 0, most: float = math.inf, zero: bool = True) -> Rule:
+    def check(name: str, value: Any) -> float:
+        is_finite = (
+            _is_number(value) and abs(value) <= sys.float_info.max
+        )  # a whole number may be too large for a float
+        if not is_finite or not least <= value <= most or (value == 0 and not zero):
+            limit = (f"of {least} or more" if zero else "above 0") + (f", up to {most}" if most < math.inf else "")
+            raise OptionError(f"{name} must be a number {limit}, not {value!r:.60}.")
+        return float(value)
+
+    return Rule(check, float, bounds={"ge" if zero else "gt": least, "le": most})
+
+
+def _such_that(
+    fits: Callable[[Any], object], wanted: str, kind: Any = str, keep: Callable[[Any], Any] | None = None
+) -> Rule:
+    def check(name: str, value: Any) -> Any:
+        if not fits(value):
+            raise OptionError(f"{name} must be {wanted}, not {value!r:.80}.")
+        return keep(value) if keep else value
+
+    return Rule(check, kind)
+
+
+def _one_of(*choices: int | str) -> Rule:
+    kind, wanted = type(choices[0]), f"one of {', '.join(map(str, choices))}"
+    rule = _such_that(lambda value: isinstance(value, str | Integral) and value in choices, wanted, kind, kind)
+    return Rule(rule.check, kind, choices)
+
+
+def _stops(name: str, given: Any) -> list[str | int]:
+    stops = [given] if isinstance(given, str | Integral) else given
+    if not isinstance(stops, Collection) or not all(is_whole(s) or (isinstance(s, str) and s) for s in stops):
+        raise OptionError(f"{name} must be a list of token ids and non-empty strings, not {given!r:.80}.")
+    return [stop if isinstance(stop, str) else int(stop) for stop in stops]
+
+
+def _is_bias(token: Any, bias: Any) -> bool:
+    """JSON's keys are text."""
+    is_token = is_whole(token) or (isinstance(token, str) and token.isdecimal() and len(token) < 10)
+    return is_token and _is_number(bias) and (abs(bias) <= MOST_BIAS or bias == -math.inf)
+
+
+def _prompt_format(name: str, given: Any) -> str | Path:
+    if not isinstance(given, str | os.PathLike):
+        raise OptionError(f"{name} must be a format's name or a Jinja file's path, not {given!r}.")
+    if given in PROMPT_FORMATS:
+        return str(given)
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's can raise)
+    if isinstance(given, str) and not {"/", "."} & set(given) and not os.path.isfile(path):  # noqa: PTH113
+        raise OptionError(f"{name} must be {', '.join(PROMPT_FORMATS)} or a Jinja file, not {given!r}.")
+    read_template(path)
+    return path
+
+
+_BITS, _SIZE, _SHARE, _DENSITY = _one_of(2, 3, 4, 5, 6, 8), Rule(parse_size), _number(most=1), _number(0, 1, zero=False)
+_SWITCH = _such_that(lambda value: isinstance(value, bool), "True or False", bool)
+_FUNCTION = _such_that(callable, "a function")
+_FOLDER = _such_that(lambda value: isinstance(value, str | os.PathLike) and value != "", "a folder's path")
+_TEXT = _such_that(lambda value: isinstance(value, str), "text")
+_DICTIONARY = _such_that(lambda value: isinstance(value, Mapping), "a dictionary", dict)
+_EVENT = _such_that(lambda value: hasattr(value, "is_set"), "a threading.Event")
+_FUNCTIONS = _such_that(
+    lambda all_: isinstance(all_, Sequence) and all(map(callable, all_)), "a list of functions", keep=list
+)
+_BIASES = _such_that(
+    lambda given: isinstance(given, Mapping) and all(map(_is_bias, given, given.values())),
+    "a dictionary from token ids to numbers",
+    dict,
+    keep=lambda given: {int(token): float(bias) for token, bias in given.items()},
+)
+
+
+def _option(default: Any, rule: Rule, text: str | None = None, *aliases: str) -> Any:
+    """It has a flag if it has `text`, the flag's help, which may begin with a name for its value and a colon."""
+    return field(default_factory=lambda: default, metadata={"rule": rule, "help": text, "aliases": aliases})
+
+
+def check_names(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
-            raise OptionError(f"Unknown {what} {name!r}; {hint}")
+            raise OptionError(f"Unknown option {name!r}; {hint}")
 
 
-class _Options:
-    given: frozenset[str] = frozenset()  # the names of those that the user chose
+@dataclass
+class Options:
+    given = frozenset[str]()  # the names of those that the user chose
+
+    @classmethod
+    def rules(cls) -> dict[str, Rule]:
+        return {option.name: option.metadata["rule"] for option in fields(cls)}
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """None stands for an option's default."""
-        check_names(keywords, [option.name for option in fields(cls)])  # type: ignore[arg-type]
+        check_names(keywords, cls.rules())
         given = {name: value for name, value in keywords.items() if value is not None}
         options = cls(**given)
         options.given = frozenset(given)
         return options
 
-    def _whole(self, name: str, least: int, most: float = math.inf) -> None:
-        if getattr(self, name) is not None:
-            setattr(self, name, whole_number(name, getattr(self, name), least, most))
-
-    def _number(self, name: str, most: float = math.inf, zero: bool = True, least: float = 0) -> None:
-        value = getattr(self, name)
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        is_finite = is_number and abs(value) <= sys.float_info.max  # a whole number may be too large for a float
-        if not is_finite or not least <= value <= most or (value == 0 and not zero):
-            limit = (f"of {least} or more" if zero else "above 0") + (f", up to {most}" if most < math.inf else "")
-            raise OptionError(f"{name} must be a number {limit}, not {value!r:.60}.")
-        setattr(self, name, float(value))
-
-    def _choice(self, name: str, choices: Sequence[object]) -> None:
-        value = getattr(self, name)
-        if value is not None and not (isinstance(value, str | Integral) and value in choices):
-            raise OptionError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
-
-    def _kind(self, name: str, fits: bool, wanted: str) -> None:
-        if getattr(self, name) is not None and not fits:
-            raise OptionError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+    def __post_init__(self) -> None:
+        for name, rule in self.rules().items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, rule.check(name, value))
 
 
 @dataclass
-class LoadOptions(_Options):
-    bits: int | None = None
-    expert_bits: int | None = None
-    experts: str = "auto"
-    cache: int | None = None  # bytes
-    memory: int | None = None  # bytes
-    context: int | None = None
-    kv_bits: int | None = None
-    batch_size: int = 16
-    conversations: int = 1
-    io_threads: int = 8
-    direct_io: bool | None = None
-    prefetch: bool = True
-    warm_start: bool = True
-    early_submit: bool = True
-    low_priority_prefetch: bool = True
-    keep_awake: bool = True
-    large_command_buffers: bool = True
-    compile: bool = True
-    tuned: bool = True
-    threads: int | None = None
-    on_progress: Report | None = None
-    backend: str = "auto"
-    dtype: str | None = None
-    routers: str | os.PathLike[str] | None = None
-    head_density: float = 1.0
-    neuron_density: float | None = None
+class LoadOptions(Options):
+    bits: int | None = _option(None, _BITS, "quantize to this width")
+    expert_bits: int | None = _option(None, _BITS, "the experts' own width")
+    experts: str = _option("auto", _one_of("auto", "mapped", "streamed"), "where the experts live")
+    cache: int | None = _option(None, _SIZE, "SIZE: memory for experts, such as 8GB; they stream if they exceed it")
+    memory: int | None = _option(None, _SIZE, "SIZE: cap on the whole process (default: what is available)")
+    context: int | None = _option(None, _whole(1), "TOKENS: cap on the prompt and the reply together")
+    kv_bits: int | None = _option(None, _BITS, "quantize the key/value cache")
+    batch_size: int = _option(16, _whole(1, 256), "the most replies decoded together")
+    conversations: int = _option(1, _whole(1, 1024))
+    io_threads: int = _option(8, _whole(1, 256), "parallel reads of streamed experts")
+    direct_io: bool | None = _option(None, _SWITCH, "bypass the file cache (default: when the model exceeds memory)")
+    prefetch: bool = _option(True, _SWITCH, "read the experts that the next layer will probably want")
+    warm_start: bool = _option(True, _SWITCH, "begin by reading the last run's hottest experts")
+    early_submit: bool = _option(True, _SWITCH, "compute with the experts in memory while the others are read")
+    low_priority_prefetch: bool = _option(True, _SWITCH, "on macOS, let reads ahead give way to other reads")
+    keep_awake: bool = _option(True, _SWITCH, "keep the GPU's clock up while decoding waits, which costs power")
+    large_command_buffers: bool = _option(True, _SWITCH, "give the GPU a decode step in a few large command buffers")
+    compile: bool = _option(True, _SWITCH, "compile the mlx back end's stateless blocks for decoding")
+    tuned: bool = _option(True, _SWITCH, "use what `mlxmoe tune` has found for this model")
+    threads: int | None = _option(None, _whole(1, 256), "of the native kernels (default: one for each core)")
+    on_progress: Report | None = _option(None, _FUNCTION)
+    backend: str = _option("auto", _one_of("auto", "mlx", "native"), "auto is mlx with a GPU, and otherwise native")
+    dtype: str | None = _option(None, _one_of("float32", "float16", "bfloat16"), "of activations; float32 is exact")
+    routers: str | Path | None = _option(None, _FOLDER, "DIR: from train-routers; skipping heads and neurons is lossy")
+    head_density: float = _option(1.0, _DENSITY, "SHARE: of the heads to keep")
+    neuron_density: float | None = _option(None, _DENSITY, "SHARE: of OPT's neurons (default: calibrated)")
 
     def __post_init__(self) -> None:
-        for name in ("bits", "expert_bits", "kv_bits"):
-            self._choice(name, BITS)
-            self._whole(name, 1)
-        self._choice("experts", PLACEMENTS)
-        self._choice("backend", BACKENDS)
-        self._choice("dtype", DTYPES)
-        self._whole("context", 1)
-        self._whole("batch_size", 1, 256)
-        self._whole("conversations", 1, 1024)
-        self._whole("io_threads", 1, 256)
-        self._whole("threads", 1, 256)
-        self._kind("on_progress", callable(self.on_progress), "a function")
-        for name in SWITCHES:
-            self._kind(name, isinstance(getattr(self, name), bool), "True or False")
-        for name in ("cache", "memory"):
-            if getattr(self, name) is not None:
-                setattr(self, name, parse_size(name, getattr(self, name)))
-        self._kind("routers", isinstance(self.routers, str | os.PathLike) and self.routers != "", "a folder's path")
+        super().__post_init__()
         for name in ("head_density", "neuron_density"):
-            if getattr(self, name) is not None:
-                self._number(name, most=1, zero=False)
-                if getattr(self, name) < 1 and self.routers is None:
-                    raise OptionError(f"{name} needs the routers option; `mlxmoe train-routers` makes them.")
+            if (getattr(self, name) or 1) < 1 and self.routers is None:
+                raise OptionError(f"{name} needs the routers option; `mlxmoe train-routers` makes them.")
 
 
 @dataclass
-class GenerationOptions(_Options):
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logprobs: int | None = None
-    seed: int | None = None
-    stop: Sequence[str | int] = ()
-    system: str | None = None
-    raw: bool = False
-    prompt_format: str | Path | None = None  # a name, or a Jinja file
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    on_progress: Report | None = None
-    cancel: threading.Event | None = None
+class GenerationOptions(Options):
+    max_tokens: int | None = _option(None, _whole(1), "cap on the reply (default: the rest of the context)", "-m")
+    min_tokens: int = _option(0, _whole(0), "do not stop before this many")
+    temperature: float = _option(0.0, _number(), "0 takes the likeliest token", "--temp")
+    top_p: float = _option(1.0, _SHARE, "keep the likeliest tokens that add up to this")
+    top_k: int = _option(0, _whole(0), "keep this many of the likeliest tokens, or all for 0")
+    min_p: float = _option(0.0, _SHARE, "drop tokens less likely than this share of the best")
+    repetition_penalty: float = _option(1.0, _number(zero=False), "above 1 discourages repeats")
+    presence_penalty: float = _option(0.0, _number(-2, 2), "taken from the logit of a token that the reply has")
+    frequency_penalty: float = _option(0.0, _number(-2, 2), "taken from it for each time that it does")
+    logit_bias: Mapping[int, float] = _option({}, _BIASES, 'JSON: added to these tokens\' logits, as in {"13": -100}')
+    logits_processors: Sequence[Callable[[Any, Any], Any]] = _option((), _FUNCTIONS)
+    logprobs: int | None = _option(None, _whole(0, 20), "with --json, give them, and the N likeliest tokens'")
+    seed: int | None = _option(None, _whole(0, 2**64 - 1), "makes the reply repeatable")
+    stop: Sequence[str | int] = _option((), Rule(_stops, list), "TEXT: end the reply at this; may be repeated")
+    system: str | None = _option(None, _TEXT, "TEXT: the system message", "--system-prompt")
+    raw: bool = _option(False, _SWITCH, "continue the prompt as plain text", "--ignore-chat-template")
+    prompt_format: str | Path | None = _option(
+        None, Rule(_prompt_format), f"FORMAT: instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file"
+    )
+    template_args: Mapping[str, Any] = _option({}, _DICTIONARY, "JSON: for the chat template", "--chat-template-config")
+    on_progress: Report | None = _option(None, _FUNCTION)
+    cancel: threading.Event | None = _option(None, _EVENT)
 
     def __post_init__(self) -> None:
-        self._whole("max_tokens", 1)
-        self._whole("min_tokens", 0, self.max_tokens or math.inf)
-        self._whole("top_k", 0)
-        self._whole("seed", 0, 2**64 - 1)
-        self._number("temperature")
-        self._number("top_p", most=1)
-        self._number("min_p", most=1)
-        self._number("repetition_penalty", zero=False)
-        self._number("presence_penalty", least=-2, most=2)
-        self._number("frequency_penalty", least=-2, most=2)
-        self._whole("logprobs", 0, 20)
-        self._check_prompt_format()
-        self._kind("system", isinstance(self.system, str), "text")
-        self._kind("raw", isinstance(self.raw, bool), "True or False")
-        self._kind("template_args", isinstance(self.template_args, Mapping), "a dictionary")
-        self._kind("on_progress", callable(self.on_progress), "a function")
-        self._kind("cancel", hasattr(self.cancel, "is_set"), "a threading.Event")
-        stops = [self.stop] if isinstance(self.stop, str | Integral) else self.stop
-        fits = isinstance(stops, Collection) and all(is_whole(s) or (isinstance(s, str) and s) for s in stops)
-        self._kind("stop", fits, "a list of token ids and non-empty strings")
-        self.stop = [stop if isinstance(stop, str) else int(stop) for stop in stops]
-
-    def _check_prompt_format(self) -> None:
-        given = self.prompt_format
-        self._kind("prompt_format", isinstance(given, str | os.PathLike), "a format's name or a Jinja file's path")
-        if given is None or given in PROMPT_FORMATS:
-            return
-        self.prompt_format = path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's can raise)
-        if isinstance(given, str) and not {"/", "."} & set(given) and not os.path.isfile(path):  # noqa: PTH113
-            raise OptionError(f"prompt_format must be {', '.join(PROMPT_FORMATS)} or a Jinja file, not {given!r}.")
-        read_template(path)
+        super().__post_init__()
+        whole_number("min_tokens", self.min_tokens, 0, self.max_tokens or math.inf)
 
     @property
     def is_greedy(self) -> bool:
@@ -197,9 +230,6 @@ class GenerationOptions(_Options):
 
 def check_options(**options: Any) -> None:
     """Raise an `Error` unless these are valid options of `load` or `generate`. It loads nothing, and is instant."""
-    kinds: dict[type[_Options], list[str]] = {
-        kind: [option.name for option in fields(kind)] for kind in (LoadOptions, GenerationOptions)
-    }
-    check_names(options, [name for names in kinds.values() for name in names])
-    for kind, names in kinds.items():
-        kind.from_keywords({name: value for name, value in options.items() if name in names})
+    check_names(options, LoadOptions.rules() | GenerationOptions.rules())
+    for kind in (LoadOptions, GenerationOptions):
+        kind.from_keywords({name: value for name, value in options.items() if name in kind.rules()})

@@ -1,7 +1,8 @@
 """The plain values that a model hands out. They are immutable, so any thread may keep them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,22 @@ class Chunk:
     # With the logprobs option: the token's, and the likeliest tokens with theirs, before any penalty or temperature.
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply. One that was cancelled has no finish reason."""
+
+    text: str
+    tokens: list[int]  # an end token included
+    logprobs: list[float] | None  # with the logprobs option, these two have an entry for each token
+    top_logprobs: list[tuple[tuple[int, float], ...]] | None
+    finish_reason: Literal["stop", "length"] | None
+    stats: Stats
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], stats: Stats) -> Self:
+        logprobs = [chunk.logprob for chunk in chunks if chunk.logprob is not None] or None
+        top = [chunk.top_logprobs for chunk in chunks] if logprobs else None
+        text, tokens = "".join(chunk.text for chunk in chunks), [chunk.token for chunk in chunks]
+        return cls(text, tokens, logprobs, top, chunks[-1].finish_reason if chunks else None, stats)

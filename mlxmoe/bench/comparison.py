@@ -9,7 +9,7 @@ from itertools import count
 
 from mlxmoe import api
 from mlxmoe.bench.texts import PASSAGE
-from mlxmoe.model import Model
+from mlxmoe.model import Model, engine_of
 from mlxmoe.models.tuning import Choices
 
 STRETCH = 0.2  # seconds of decoding that make one sample, or one token if that is longer
@@ -87,7 +87,8 @@ class Timer:
         """The speeds of one stretch; or of several, for `seconds`, as a pool takes too long to fill for just one."""
         if changes != self._changes:
             self._changes = changes
-            self._model._reconfigure(changes)
+            engine = engine_of(self._model)
+            engine.thread.call(engine.runner.reconfigure, changes)
             if seconds is not None or self._model.stats().placement == "mapped":
                 next(self._steps)  # which settles the pool, or was given to the GPU before the switch
         until, speeds = time.monotonic() + (seconds or 0), [self._stretch(stretch)]

@@ -1,14 +1,28 @@
-"""Runs a job on mlxmoe, through its public interface."""
+"""Runs a job on mlxmoe."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
+import mlx.core as mx
+
 from mlxmoe import api
 from mlxmoe.bench.timing import time_job
 from mlxmoe.bench.workload import Job, Run
-from mlxmoe.model import Model
+from mlxmoe.engine.runner import Batch
+from mlxmoe.kv.cache import Cache
+from mlxmoe.model import Model, engine_of
+from mlxmoe.text.prompts import token_ids
+
+
+def decode_together(model: Model, ids: Sequence[int], caches: Sequence[Cache]) -> mx.array:
+    """`model.forward` with one token for each cache, in one pass."""
+    engine = engine_of(model)
+    tokens = [[token] for token in token_ids(ids, engine.runner.vocabulary)]
+    return engine.thread.call_stoppable(
+        lambda stop_on: engine.runner.forward(Batch(caches, tokens, True, stop_on))
+    ).logits
 
 
 class Mlxmoe:
@@ -27,8 +41,9 @@ class Mlxmoe:
         api.generate(self._model, [min(set(range(len(starts) + 1)) - starts)], max_tokens=1)
 
     def fan_out(self, cache: Any, count: int) -> Callable[[list[int]], object]:
-        caches = [cache, *(self._model._copy(cache) for _ in range(count - 1))]
-        return lambda ids: self._model._step(ids, caches)
+        engine = engine_of(self._model)
+        caches = [cache, *(engine.thread.call(engine.runner.kv.copy, cache) for _ in range(count - 1))]
+        return lambda ids: decode_together(self._model, ids, caches)
 
     def step(self, token: int, cache: Any) -> None:
         self._model.forward([token], cache)
@@ -37,7 +52,7 @@ class Mlxmoe:
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
     with api.load(source, on_progress=lambda _: None, **options) as model:
         samples = time_job(Mlxmoe(model), job)
-        stats, tuned = model.stats(), model._engine.network.tuned
+        stats, tuned = model.stats(), engine_of(model).runner.model.survey.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
     facts |= {"direct_io": stats.direct_io, "tuned": tuned}
     return facts | {"ranks": list(map(asdict, stats.ranks)), "samples": samples}

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from mlxmoe.bench.ours import decode_together
 from mlxmoe.errors import ComputeError, ContextError, OptionError
 from mlxmoe.experts.plan import CHUNK
 from mlxmoe.kernels.dtypes import Host
@@ -69,7 +70,7 @@ def decode_perplexity(model: Model, sequences: Sequences, on_step: Callable[[], 
     """The sequences decode together."""
     caches, columns, losses = [model.new_cache() for _ in sequences], list(zip(*sequences, strict=True)), []
     for tokens, following in pairwise(columns):
-        losses += _losses(np.asarray(model._step(tokens, caches)), following)
+        losses += _losses(np.asarray(decode_together(model, tokens, caches)), following)
         on_step()
     return _perplexity(losses)
 

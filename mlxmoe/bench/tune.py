@@ -11,7 +11,7 @@ from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, T
 from mlxmoe.errors import OptionError
 from mlxmoe.experts.plan import Plan
 from mlxmoe.formats.source import Source
-from mlxmoe.model import Model
+from mlxmoe.model import Model, engine_of
 from mlxmoe.models.tuning import Choices, Tuning, in_words
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -124,7 +124,7 @@ def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) 
     """Options that are `given` stay as they are. The result is saved, and returned as docs/tune.md describes it."""
     options = LoadOptions.from_keywords(given)
     with api.load(source, **given | {"tuned": False, "warm_start": False, "on_progress": report}) as model:
-        stats, plan = model.stats(), model._engine.plan
+        stats, plan = model.stats(), engine_of(model).runner.plan
         if stats.context_limit < LEAST_CONTEXT:
             raise OptionError(f"Tuning needs a context of {LEAST_CONTEXT} tokens or more, not {stats.context_limit}.")
         trials = [Trial(each) for each in alternatives(stats, plan, options) if not each.keys() & options.given]

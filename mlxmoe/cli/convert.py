@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from mlxmoe.cli import flags
+from mlxmoe.options import LoadOptions
 from mlxmoe.progress import TerminalReport
 from mlxmoe.sizes import format_size
 
@@ -14,7 +15,7 @@ from mlxmoe.sizes import format_size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a Hub id, folder or file")
     parser.add_argument("destination", metavar="DEST", help="the folder to make")
-    flags.add_width_flags(parser)
+    flags.add_flags(parser, LoadOptions, "bits", "expert_bits")
     parser.add_argument("--force", action="store_true", help="replace the model at DEST")
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from typing import Any
 
 import mlxmoe
 from mlxmoe.cli import flags, ranks
@@ -14,7 +13,7 @@ from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import TerminalReport
 from mlxmoe.sizes import format_size
-from mlxmoe.stats import Stats
+from mlxmoe.stats import Completion, Stats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,34 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt-file", metavar="FILE", help="the user's message, from a file")
     parser.add_argument("--prompts", metavar="FILE", help="many, as lines, JSON Lines or CSV; - reads standard input")
     flags.add_load_flags(parser)
-    parser.add_argument("--system", "--system-prompt", help="the system message")
-    parser.add_argument("--max-tokens", "-m", type=int, metavar="N", help="default: the rest of the context")
-    parser.add_argument("--min-tokens", type=int, metavar="N", help="do not stop before this many")
-    parser.add_argument("--temperature", "--temp", type=float, metavar="T", help="default: 0, the likeliest token")
-    parser.add_argument("--top-p", type=float, metavar="P")
-    parser.add_argument("--top-k", type=int, metavar="K")
-    parser.add_argument("--min-p", type=float, metavar="P")
-    parser.add_argument("--repetition-penalty", type=float, metavar="R")
-    parser.add_argument("--presence-penalty", type=float, metavar="P")
-    parser.add_argument("--frequency-penalty", type=float, metavar="F")
-    parser.add_argument("--logprobs", type=int, metavar="N", help="with --json, give them, and the N likeliest tokens'")
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end the reply at this; may be repeated")
-    parser.add_argument(
-        "--raw", "--ignore-chat-template", action="store_true", help="continue the prompt as plain text"
-    )
-    flags.add_prompt_format_flag(parser)
-    parser.add_argument(
-        "--template-args",
-        "--chat-template-config",
-        type=json_object,
-        metavar="JSON",
-        help="passed to the chat template",
-    )
-
-
-def json_object(text: str) -> dict[str, Any]:
-    return dict(json.loads(text))
+    flags.add_flags(parser, GenerationOptions)
 
 
 def _prompt(arguments: argparse.Namespace) -> str:
@@ -89,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             else:
                 print(chunk.text, end="", flush=True)
     if arguments.json:
-        print(json.dumps(as_result(chunks)))
+        print(json.dumps(as_result(Completion.of(chunks, chunk.stats))))
     else:
         print(flush=True)
         print(_summary(chunk.stats, chunk.finish_reason), *ranks.summary(chunk.stats), sep="\n", file=sys.stderr)

@@ -9,20 +9,15 @@ from typing import Any
 
 import mlxmoe
 from mlxmoe.cli.prompt_files import Entry
-from mlxmoe.engine.entries import split_entry
 from mlxmoe.errors import OptionError
-from mlxmoe.options import GenerationOptions
 from mlxmoe.sizes import format_size
-from mlxmoe.stats import Chunk
+from mlxmoe.stats import Completion
 
 Result = dict[str, Any]
 
 
-def as_result(chunks: Sequence[Chunk]) -> Result:
-    result: Result = {"text": "".join(chunk.text for chunk in chunks), "tokens": [chunk.token for chunk in chunks]}
-    if chunks[-1].logprob is not None:
-        result |= {"logprobs": [c.logprob for c in chunks], "top_logprobs": [c.top_logprobs for c in chunks]}
-    return result | {"finish_reason": chunks[-1].finish_reason, "stats": asdict(chunks[-1].stats)}
+def as_result(completion: Completion) -> Result:
+    return {name: value for name, value in asdict(completion).items() if value is not None}
 
 
 def answer_all(model: "mlxmoe.Model", entries: Sequence[Entry], options: Mapping[str, Any], as_json: bool) -> int:
@@ -49,33 +44,30 @@ def answer_all(model: "mlxmoe.Model", entries: Sequence[Entry], options: Mapping
 def _results(
     model: "mlxmoe.Model", entries: Sequence[Entry], options: Mapping[str, Any]
 ) -> Iterator[tuple[int, Result]]:
-    places: list[int] = []  # of each request
-    refused: list[tuple[int, Result]] = []
+    from mlxmoe.api import client_of, split_entry
+
+    client, refused = client_of(model), list[tuple[int, Result]]()
 
     def requests() -> Iterator[Any]:
         for place, entry in enumerate(entries):
             try:
-                request = model._request(*_prompt_and_options(entry, options))
+                yield place, client.request(*split_entry(_without_id(entry), options))
             except mlxmoe.Error as error:
                 refused.append((place, {"error": str(error)}))
-            else:
-                places.append(place)
-                yield request
 
-    for number, outcome in model._gather(requests()):
+    for place, outcome in client.gather(requests()):
         if isinstance(outcome, BaseException) and not isinstance(outcome, mlxmoe.Error):
             raise outcome
         yield from refused
         refused.clear()
-        yield places[number], {"error": str(outcome)} if isinstance(outcome, mlxmoe.Error) else as_result(outcome)
+        yield place, {"error": str(outcome)} if isinstance(outcome, mlxmoe.Error) else as_result(outcome)
     yield from refused
 
 
-def _prompt_and_options(entry: Entry, options: Mapping[str, Any]) -> tuple[Any, GenerationOptions]:
+def _without_id(entry: Entry) -> Any:
     if entry.problem:
         raise OptionError(entry.problem)
-    value = entry.value
-    return split_entry({k: v for k, v in value.items() if k != "id"} if isinstance(value, dict) else value, options)
+    return {k: v for k, v in entry.value.items() if k != "id"} if isinstance(entry.value, dict) else entry.value
 
 
 def _write(entry: Entry, result: Result, as_json: bool) -> None:

@@ -21,7 +21,7 @@ EXTRA = ("starlette", "uvicorn", "pydantic", "prometheus_client")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_load_flags(parser)
-    flags.add_prompt_format_flag(parser)
+    flags.add_flags(parser, GenerationOptions, "prompt_format")
     parser.add_argument(
         "--conversations", type=int, default=8, metavar="N", help="how many keep their prefixes (default: %(default)s)"
     )

@@ -1,6 +1,7 @@
 """An expert layer's work, and its result, as bytes."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,11 @@ class Work(NamedTuple):
     x: Host  # [tokens, D]
     chosen: Host  # [tokens, k]
     predicted: Host | None  # the next layer's likely choices
+
+    def in_parts(self, tokens: int) -> Iterator["Work"]:
+        for part in (slice(at, at + tokens) for at in range(0, len(self.x), tokens)):
+            predicted = None if self.predicted is None else self.predicted[part]
+            yield self._replace(x=self.x[part], chosen=self.chosen[part], predicted=predicted)
 
     def pack(self) -> bytes:
         predicted = self.chosen[:, :0] if self.predicted is None else self.predicted

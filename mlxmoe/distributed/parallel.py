@@ -4,7 +4,9 @@ Each rank returns the outputs of its own among the chosen experts, and the model
 would alone. So spreading changes no bit of an answer that placement would not.
 """
 
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,82 +15,91 @@ from mlxmoe.distributed.messages import Figures, Work
 from mlxmoe.distributed.peers import Peers
 from mlxmoe.distributed.shard import Shard
 from mlxmoe.experts.activity import by_token
-from mlxmoe.experts.mapped import Predict
-from mlxmoe.experts.streamed import StreamedStore
+from mlxmoe.experts.manager import ExpertManager
+from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.kernels.dtypes import Host, from_host, type_name
-from mlxmoe.kernels.interface import ForwardContext
+from mlxmoe.models.loading import LoadedModel, survey
+from mlxmoe.options import LoadOptions
+from mlxmoe.progress import Report
 from mlxmoe.stats import RankStats
 
-if TYPE_CHECKING:
-    from mlxmoe.experts.manager import ExpertManager
+
+def load_with_peers(peers: Peers, whole: Checkpoint, backend: str, options: LoadOptions, report: Report) -> LoadedModel:
+    """Rank 0's part of the model. It returns once the others have loaded theirs."""
+    own = peers.agree_on(whole, backend)
+    loaded = LoadedModel(own, survey(own, backend, options, report), report, partial(ExpertParallel, peers))
+    with ExitStack() as on_failure:
+        on_failure.callback(loaded.close)
+        peers.wait_until_loaded()
+        on_failure.pop_all()
+    return loaded
 
 
 class OwnExperts:
     """One rank's part in each layer. Its outputs are [choices that fell to it, D], or None if none did."""
 
-    def __init__(self, experts: "ExpertManager", share: Shard) -> None:
-        self._experts, self._share = experts, share
+    def __init__(self, manager: ExpertManager, shard: Shard) -> None:
+        self._manager, self._shard = manager, shard
         self._wants_prediction = False
 
     def wants_prediction(self, layer: int) -> bool:
         """Ask once before each layer."""
-        self._wants_prediction = self._experts.store.wants_prediction(layer)
+        self._wants_prediction = self._manager.store.wants_prediction(layer)
         return self._wants_prediction
 
     def run(self, work: Work, x: mx.array) -> mx.array | None:
         """`x` is the work's own, as an array."""
-        layer, store = work.layer, self._experts.store
-        tokens, chosen = self._share.choices(layer, work.chosen)
+        layer, store = work.layer, self._manager.store
+        tokens, chosen = self._shard.choices(layer, work.chosen)
         if not chosen.size:
             return None
         x = x.reshape(-1, x.shape[-1])
         inputs = x if tokens is None else x[mx.array(tokens)]
-        kernel, experts = self._experts.kernels[layer], mx.array(chosen.astype(np.uint32))
-        if isinstance(store, StreamedStore):
-            y = store.run_in_waves(layer, kernel, inputs, experts, self._predicted(work))
-        else:
-            y = store.run(layer, kernel, inputs, experts, lambda: None)
+        experts = mx.array(chosen.astype(np.uint32))
+        y = store.run(layer, self._manager.kernels[layer], inputs, experts, partial(self._predicted, work))
         return y.reshape(chosen.size, -1).astype(x.dtype)
 
     def run_on_host(self, work: Work) -> Host | None:
         """The same without MLX, for fused layers."""
-        tokens, chosen = self._share.choices(work.layer, work.chosen)
+        tokens, chosen = self._shard.choices(work.layer, work.chosen)
         if not chosen.size:
             return None
         y = np.empty((*chosen.shape, work.x.shape[1]), np.float32)
-        self._experts.fill_here(
-            work.layer, work.x if tokens is None else work.x[tokens], chosen, self._predicted(work), y
-        )
+        self._manager.fill(work.layer, work.x if tokens is None else work.x[tokens], chosen, self._predicted(work), y)
         return y.reshape(chosen.size, -1)
 
     def _predicted(self, work: Work) -> Host | None:
         if work.predicted is None or not self._wants_prediction:
             return None
-        likely = self._share.choices(work.layer + 1, work.predicted)[1]
+        likely = self._shard.choices(work.layer + 1, work.predicted)[1]
         return likely if likely.size else None
 
     def figures(self) -> Figures:
-        experts, counts = self._experts, self._experts.activity
-        sizes = experts.total_bytes, experts.plan.expert_bytes
+        experts, counts = self._manager, self._manager.activity
+        sizes = experts.plan.needs.experts, experts.plan.expert_bytes
         return Figures(
             self._wants_prediction, experts.is_streamed, *sizes, counts.hits, counts.misses, counts.bytes_read
         )
 
 
 class ExpertParallel:
-    """Rank 0's side: the other ranks compute their part while it computes its own."""
+    """Wraps rank 0's manager: the other ranks compute their part while it computes its own."""
 
-    def __init__(self, experts: "ExpertManager", peers: Peers, context: ForwardContext) -> None:
-        self._own, self._peers, self._context = OwnExperts(experts, peers.share), peers, context
-        self._owners = peers.share.owners
+    reads_back = True
+
+    def __init__(self, peers: Peers, manager: ExpertManager) -> None:
+        self._own, self._peers, self._manager = OwnExperts(manager, peers.shard), peers, manager
+        self._owners, self._context = peers.shard.owners, manager.context
 
     def wants_prediction(self, layer: int) -> bool:
         theirs = layer + 1 < len(self._owners) and any(rank.wants_prediction for rank in self._peers.figures)
         return self._own.wants_prediction(layer) or theirs
 
-    def run(self, layer: int, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
+    def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
+        self._manager.predictor.notice(experts)
+        self._manager.heed_pressure(x)
         self._context.check()
-        guess = predict() if self.wants_prediction(layer) else None
+        guess = self._manager.predictor.after(layer, x) if self.wants_prediction(layer) else None
         bits = x.view(mx.uint16) if x.dtype == mx.bfloat16 else x
         mx.eval(bits, experts, guess)  # the layer's one wait for the GPU
         inputs, predicted = np.asarray(bits).reshape(-1, x.shape[-1]), None if guess is None else by_token(guess)
@@ -115,13 +126,15 @@ class ExpertParallel:
                 -1, rows.shape[1]
             )
 
-    def resize_others(self, size: int) -> None:
+    def resize(self, size: int, tokens_held: int) -> None:
+        """If the new plan is refused, nothing changes on the rank that refuses it."""
         self._peers.resize(size)
+        self._manager.resize(size, tokens_held)
 
     def stats(self) -> dict[str, Any]:
-        """The fields of `Stats` that are about ranks. Safe from any thread."""
         ranks = tuple(
             RankStats("streamed" if is_streamed else "mapped", *counts)
             for _, is_streamed, *counts in (self._own.figures(), *self._peers.figures)
         )
-        return {"ranks": ranks, "exchanges": self._peers.exchanges, "exchanged_bytes": self._peers.exchanged_bytes}
+        traffic = {"exchanges": self._peers.exchanges, "exchanged_bytes": self._peers.exchanged_bytes}
+        return self._manager.stats() | {"ranks": ranks} | traffic

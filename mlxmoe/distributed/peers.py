@@ -30,7 +30,7 @@ def invite(source: Source, options: LoadOptions, report: Report) -> "Peers | Non
 
 
 class Peers:
-    share: Shard
+    shard: Shard
 
     def __init__(self, link: Leader, source: Source, options: LoadOptions, report: Report) -> None:
         if not link.in_use.acquire(blocking=False):
@@ -46,10 +46,10 @@ class Peers:
         ours = identify(checkpoint, backend, self._options)
         for rank, theirs in enumerate(self._starting.answers(self._report_waiting, self._pass_on), 1):
             insist_on_same(ours, json.loads(bytes(theirs)), rank)
-        self.share = Shard(checkpoint, 0, self._link.size)
+        self.shard = Shard(checkpoint, 0, self._link.size)
         self._report(Progress("note", f"{self._link.size} ranks share the experts, and each plans for its own."))
         self._starting = self._order("load")
-        return self.share.checkpoint
+        return self.shard.checkpoint
 
     def wait_until_loaded(self) -> None:
         self._results(self._starting, self._report_waiting)

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from mlxmoe.errors import RankError
-from mlxmoe.formats.checkpoint import Checkpoint, Matrix
-from mlxmoe.formats.tensors import Stored
+from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.tensors import Stored, Tensor
 from mlxmoe.kernels.dtypes import Host
 
 
@@ -27,16 +27,20 @@ class Shard:
     def checkpoint(self) -> Checkpoint:
         """The model without the other ranks' experts; and beyond rank 0, with nothing but the expert layers."""
         whole = self._whole
-        matrices, tensors = dict(whole.matrices), whole.tensors
+        matrices, tensors = dict(whole.matrices), dict(whole.tensors)
         for (path, names), held in zip(whole.expert_layers.items(), self.held, strict=True):
-            matrices |= {f"{path}.{name}": _sliced(matrices[f"{path}.{name}"], held) for name in names}
+            for stack in (f"{path}.{name}" for name in names):
+                parts = {name: _sliced(part, held) for name, part in matrices[stack].parts.items()}
+                shape = held.stop - held.start, *matrices[stack].shape[1:]
+                matrices[stack] = replace(matrices[stack], shape=shape, parts=parts)
+                tensors |= {
+                    n: _sliced(tensors[n], held) for n in (f"{stack}.bias", f"{stack}.global_scale") if n in tensors
+                }
         if self.rank > 0:
             within = tuple(f"{path}." for path in whole.expert_layers)
             matrices = {path: matrix for path, matrix in matrices.items() if matrix.role == "expert"}
             tensors = {path: tensor for path, tensor in tensors.items() if path.startswith(within)}
-        own = replace(whole, matrices=matrices, tensors=tensors)
-        own.dtype = whole.dtype  # which a part of the weights might not agree with
-        return own
+        return whole.having(matrices, tensors, shard_name=f"-{self.rank}-of-{self.size}")
 
     def choices(self, layer: int, chosen: Host) -> tuple[Host | None, Host]:
         """This rank's among a router's choices, [tokens, k], as its store numbers them, after each one's token.
@@ -48,9 +52,5 @@ class Shard:
         return (None, experts[None]) if len(chosen) == 1 else (is_own.nonzero()[0], experts[:, None])
 
 
-def _sliced(stack: Matrix, held: slice) -> Matrix:
-    parts = {
-        name: part.rows(held.start, held.stop) if isinstance(part, Stored) else part[held]
-        for name, part in stack.parts.items()
-    }
-    return replace(stack, shape=(held.stop - held.start, *stack.shape[1:]), parts=parts)
+def _sliced(stack: Tensor, held: slice) -> Tensor:
+    return stack.rows(held.start, held.stop) if isinstance(stack, Stored) else stack[held]

@@ -8,25 +8,29 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import mlx.core as mx
 import numpy as np
 
-from mlxmoe.distributed.expert_host import ExpertHost
 from mlxmoe.distributed.follower import Follower
 from mlxmoe.distributed.identity import identify
-from mlxmoe.distributed.messages import Work
+from mlxmoe.distributed.messages import Work, pack_result
+from mlxmoe.distributed.parallel import OwnExperts
 from mlxmoe.distributed.shard import Shard
 from mlxmoe.distributed.wire import Kind, Part
-from mlxmoe.engine.thread import IDLE_SECONDS
 from mlxmoe.errors import Error
+from mlxmoe.experts.manager import IDLE_SECONDS
 from mlxmoe.formats.copies import prepare
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source
 from mlxmoe.kernels.backends import choose_backend
-from mlxmoe.kernels.interface import ForwardContext
+from mlxmoe.kernels.dtypes import Host, from_host, to_host
+from mlxmoe.kernels.interface import Interrupted
+from mlxmoe.models.loading import LoadedModel, survey
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress
 
 OUTLAST = 10  # seconds; longer than a server gives its running requests
+CLEAR_FROM = 64  # tokens; MLX keeps freed buffers, and those of a prefill are large and all of different sizes
 
 Options = dict[str, Any]  # of `load`
 BeforeLoading = Callable[[Sequence[Path]], object]
@@ -43,7 +47,7 @@ def follow(
         while (task := worker.next_task()).kind != Kind.END:
             try:
                 link.tell(Kind.ANSWER, worker.do(task))
-            except Exception as error:  # rank 0 has the user's ear
+            except Exception as error:  # rank 0 reports the error
                 message = str(error) if isinstance(error, Error) else repr(error)
                 link.tell(Kind.FAILURE, message.encode(errors="backslashreplace"))
         worker.close()
@@ -67,23 +71,20 @@ class _Worker:
     def __init__(self, link: Follower, source: Source, options: Options | None, before_loading: BeforeLoading) -> None:
         self._link, self._source, self._own_options, self._before_loading = link, source, options, before_loading
         self._first: tuple[str, Options] | None = None  # what rank 0 first loaded
-        self._host: ExpertHost | None = None
+        self._model: LoadedModel | None = None
         self._said = ""
-        self._context = ForwardContext()
-        self._context.stop_on = [link.ended]
 
     def next_task(self) -> Part:
         while True:
             try:
                 return self._link.tasks.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                if self._host:
-                    self._host.experts.when_idle()
+                if self._model:
+                    self._model.manager.when_idle()
 
     def do(self, task: Part) -> bytes:
         if task.kind == Kind.COMPUTE:
-            assert self._host
-            return self._host.compute(Work.unpack(task.body))
+            return self._compute(Work.unpack(task.body))
         name, arguments = json.loads(task.text)
         orders: dict[str, Any] = {"open": self._open, "load": self._load, "resize": self._resize, "close": self.close}
         return orders[name](**arguments) or b""
@@ -101,23 +102,44 @@ class _Worker:
 
     def _load(self) -> bytes:
         self._before_loading(self._checkpoint.files)
-        share = Shard(self._checkpoint, self._link.rank, self._link.size)
-        self._host = ExpertHost(self._checkpoint, share, self._backend, self._options, self._context, self._report)
-        return self._host.result([])
+        shard = Shard(self._checkpoint, self._link.rank, self._link.size)
+        found = survey(shard.checkpoint, self._backend, self._options, self._report, experts_only=True)
+        self._model = LoadedModel(shard.checkpoint, found, self._report)
+        self._model.context.stop_on, self._own = [self._link.ended], OwnExperts(self._model.manager, shard)
+        return pack_result(self._own.figures(), [])
+
+    def _compute(self, work: Work) -> bytes:
+        assert self._model
+        manager, outputs = self._model.manager, list[Host]()
+        manager.heed_pressure()
+        manager.before_pass(kv_bytes=0, ends_loan=False)
+        manager.context.is_decoding = len(work.x) < CLEAR_FROM
+        for part in work.in_parts(manager.plan.chunk):  # rank 0 may have room for more tokens at once
+            if self._model.survey.anatomy.is_fused and work.dtype == "float32":
+                y = self._own.run_on_host(part)
+            else:
+                y = None if (own := self._own.run(part, from_host(part.x, part.dtype))) is None else to_host(own)
+            outputs += [] if y is None else [y]
+            manager.after_pass(manager.activity.take_routing())
+        if len(work.x) >= CLEAR_FROM:
+            mx.clear_cache()
+        self._own.wants_prediction((work.layer + 1) % len(manager.kernels))
+        return pack_result(self._own.figures(), outputs)
 
     def _resize(self, size: int) -> bytes:
-        assert self._host
-        self._host.experts.resize(size, tokens_held=0)
-        return self._host.result([])
+        assert self._model
+        self._model.manager.resize(size, tokens_held=0)
+        return pack_result(self._own.figures(), [])
 
     def close(self) -> None:
-        host, self._host = self._host, None
-        if host:
-            host.close()
+        model, self._model = self._model, None
+        if model:
+            model.close()
 
     def _report(self, progress: Progress) -> None:
         """Rank 0 shows it: over ssh, this rank's standard error would be mixed into the reply."""
-        self._context.check()
+        if self._link.ended.is_set():
+            raise Interrupted
         if progress.stage != "load" and progress.message != self._said:
             self._said = progress.message
             self._link.tell(Kind.NOTE, json.dumps([progress.stage, progress.message]).encode())

@@ -1,127 +1,97 @@
-"""Where callers' threads hand prompts to the batch, and collect what it makes of them."""
+"""The callers' side of the engine: any thread hands it requests here, and collects what it makes of them."""
 
 import math
-import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlxmoe.engine.scheduler import Batch
-from mlxmoe.engine.sequence import Item, Reply
-from mlxmoe.engine.thread import EngineThread, closed_error
-from mlxmoe.kv.manager import Engine
+from mlxmoe.engine.engine import Engine, Request
+from mlxmoe.engine.processors import evaluate_captured
+from mlxmoe.engine.sequence import Outbox, Sequence
+from mlxmoe.errors import ContextError, OptionError
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress
-from mlxmoe.stats import Chunk
-from mlxmoe.text.prompts import Prompt
-
-Request = tuple[Prompt, GenerationOptions]
-Outcome = list[Chunk] | BaseException  # without a finish reason, the chunks are of a reply that was cancelled
+from mlxmoe.stats import Chunk, Completion
+from mlxmoe.text.prompts import PromptLike, TooLong, make_prompt, token_ids
 
 
-class Desk:
-    def __init__(self, engine: Engine, thread: EngineThread, batch_size: int) -> None:
-        self._engine, self._thread, self._batch_size = engine, thread, batch_size
-        self._batch = Batch(engine, batch_size, [thread.closing])
-        self._is_called = False  # whether `_work` is among the thread's jobs
+class Client:
+    def __init__(self, engine: Engine, tokenizer: TokenizerWrapper) -> None:
+        self._engine, self._thread, self._tokenizer = engine, engine.thread, tokenizer
 
-    def _wake(self) -> None:
-        if not self._is_called:
-            self._is_called = True
-            self._thread.post(self._work)
-
-    def _work(self) -> None:
-        # One pass a job, so that other jobs get their turn, and no work is done that nobody is waiting for.
-        self._is_called = False
+    def request(self, given: PromptLike, options: GenerationOptions) -> Request:
+        """Checks and tokenizes, on the caller's thread."""
+        self._thread.check_open()
+        vocabulary, plan = self._engine.runner.vocabulary, self._engine.runner.plan
+        token_ids([*(stop for stop in options.stop if isinstance(stop, int)), *options.logit_bias], vocabulary)
+        if list(options.logit_bias.values()).count(-math.inf) == vocabulary:
+            raise OptionError("The logit_bias rules out every token. Leave at least one.")
+        evaluate_captured(options.logits_processors)
         try:
-            if self._batch.advance():
-                self._wake()
-        except BaseException as error:  # no reader may be left waiting
-            self._batch.end_all(error)
+            prompt = make_prompt(given, options, self._tokenizer, vocabulary, plan.context)
+            if len(prompt.tokens) < plan.context:
+                return prompt, options
+            count = f"{len(prompt.tokens):,}"
+        except TooLong:
+            count = f"over {plan.context:,}"
+        raise ContextError(
+            f"The prompt has {count} tokens, which leaves no room for a reply in a context of "
+            f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt."
+        )
 
-    def _submit(
-        self, tokenizer: TokenizerWrapper, request: Request, abandoned: threading.Event, send: Callable[[Item], object]
-    ) -> Reply:
-        prompt, options = request
-        stop_on = [abandoned, self._thread.closing, *([options.cancel] if options.cancel else [])]
+    def _add(self, requests: list[Request], abandoned: threading.Event, outbox: Outbox, asked: float) -> list[Sequence]:
+        """In one job, so that they share their first pass."""
+        about = self._tokenizer, [abandoned, self._thread.closing], outbox, asked
+        return self._thread.call(lambda: [self._engine.add(request, *about) for request in requests])
 
-        def add() -> Reply:
-            reply = Reply(self._engine, tokenizer, prompt, options, stop_on, send)
-            self._batch.add(reply)
-            return reply
-
-        return self._thread.call(add)
-
-    def stream(self, tokenizer: TokenizerWrapper, request: Request) -> Iterator[Chunk]:
+    def stream(self, request: Request) -> Iterator[Chunk]:
         """Computes as it is iterated."""
-        items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        abandoned, options = threading.Event(), request[1]
+        outbox, abandoned, options = Outbox(), threading.Event(), request[1]
         try:
-            reply = self._submit(tokenizer, request, abandoned, items.put)
-            while not (self._thread.closing.is_set() or (options.cancel and options.cancel.is_set())):
-                reply.asked += 1
-                if reply.asked > reply.sent:
-                    self._wake()
-                item = items.get()
+            (sequence,) = self._add([request], abandoned, outbox, asked=0)
+            while not any(event.is_set() for event in sequence.stop_on):
+                sequence.asked += 1
+                if sequence.asked > sequence.sent:
+                    self._thread.wake()
+                item = outbox.get()[1]
                 if item is None:
                     break
                 if isinstance(item, BaseException):
                     raise item
-                if isinstance(item, Progress):
-                    if options.on_progress:
-                        options.on_progress(item)
-                else:
+                if isinstance(item, Chunk):
                     yield item
                     if item.finish_reason:
                         return
+                elif options.on_progress:
+                    options.on_progress(item)
         finally:
             abandoned.set()
-            self._wake()
-        self._check_open()
+            self._thread.wake()
+        self._thread.check_open()
 
-    def gather(self, tokenizer: TokenizerWrapper, requests: Iterable[Request]) -> Iterator[tuple[int, Outcome]]:
+    def gather(
+        self, requests: Iterable[tuple[int, Request]]
+    ) -> Generator[tuple[int, Completion | BaseException], None, None]:
         """Each request's number and outcome, as it ends. Requests are taken only a little ahead of the batch."""
-        items: queue.SimpleQueue[tuple[int, Item]] = queue.SimpleQueue()
-        abandoned, waiting = threading.Event(), enumerate(requests)
-        under_way: dict[int, list[Chunk]] = {}
-
-        def send(number: int, item: Item) -> None:
-            if not isinstance(item, Progress):
-                items.put((number, item))
-
+        outbox, abandoned, waiting = Outbox(), threading.Event(), iter(requests)
+        under_way: dict[Sequence, tuple[int, list[Chunk]]] = {}
         try:
             while True:
-                added = []
-                for number, request in islice(waiting, 2 * self._batch_size - len(under_way)):
-                    added.append(self._submit(tokenizer, request, abandoned, partial(send, number)))
-                    under_way[number] = []
-                if added:
-                    self._thread.post(partial(self._ask_for_all, added))
+                if more := dict(islice(waiting, 2 * self._engine.runner.model.options.batch_size - len(under_way))):
+                    added = self._add(list(more.values()), abandoned, outbox, asked=math.inf)
+                    under_way |= {sequence: (number, []) for sequence, number in zip(added, more, strict=True)}
                 if not under_way:
                     return
-                number, item = items.get()
-                self._check_open()
+                sequence, item = outbox.get()
+                self._thread.check_open()
                 if isinstance(item, Chunk):
-                    under_way[number].append(item)
-                if not isinstance(item, Chunk) or item.finish_reason:
-                    chunks = under_way.pop(number)
-                    yield number, item if isinstance(item, BaseException) else chunks
+                    under_way[sequence][1].append(item)
+                if item.finish_reason if isinstance(item, Chunk) else not isinstance(item, Progress):
+                    number, chunks = under_way.pop(sequence)
+                    stats = chunks[-1].stats if chunks else self._engine.stats(sequence)
+                    yield number, item if isinstance(item, BaseException) else Completion.of(chunks, stats)
         finally:
             abandoned.set()
-            self._wake()
-
-    def _ask_for_all(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            reply.asked = math.inf
-        self._wake()
-
-    def _check_open(self) -> None:
-        if self._thread.closing.is_set():
-            raise closed_error()
-
-    def close(self) -> None:
-        """On the engine's thread."""
-        self._batch.end_all(None)
+            self._thread.wake()

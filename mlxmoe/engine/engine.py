@@ -1,86 +1,182 @@
-"""One decode step for several replies: each gets its next token."""
+"""The loop: each step schedules a pass, runs it, and hands its tokens to their readers."""
 
-from collections.abc import Sequence
-from typing import cast
+import math
+import threading
+import time
+from typing import Any
 
-import mlx.core as mx
-import numpy as np
-
-from mlxmoe.engine.sampler import SamplerOutput
-from mlxmoe.engine.sequence import Item, Reply
+from mlxmoe import machine
+from mlxmoe.engine.runner import Batch, ModelRunner, Output
+from mlxmoe.engine.sampler import Sampler
+from mlxmoe.engine.scheduler import Schedule, Scheduler
+from mlxmoe.engine.sequence import Item, Outbox, Sequence, Status
+from mlxmoe.engine.thread import EngineThread
 from mlxmoe.errors import ComputeError
 from mlxmoe.experts.activity import Routing
-from mlxmoe.kv.cache import Cache
-from mlxmoe.kv.manager import Engine, Events
+from mlxmoe.kernels.interface import Interrupted
+from mlxmoe.options import GenerationOptions
+from mlxmoe.progress import Progress
+from mlxmoe.stats import Chunk, Stats
+from mlxmoe.text.output import OutputProcessor
+from mlxmoe.text.prompts import Prompt
 
-CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
+Request = tuple[Prompt, GenerationOptions]
+
+MEMORY_READ_EVERY = 0.1  # seconds, for chunks; asking the system costs as much as a layer's graph
 
 
-class Decoding:
-    def __init__(self, engine: Engine, closing: Events) -> None:
-        self._engine, self._closing = engine, closing
-        self._uncounted: Routing | None = None  # of the step whose tokens are still unread
-        self._steps = 0
+class Engine:
+    """Only `stats` is for any thread. All else runs on `thread`."""
 
-    def step(self, replies: Sequence[Reply]) -> None:
-        # A GPU is kept busy by queueing each step before the last one's tokens are read. Anywhere else,
-        # a step runs as it is built, and that would only delay the tokens.
-        network = self._engine.network
-        looks_ahead = network.backend.is_lazy and not network.experts.reads_back
-        if not looks_ahead and any(reply.pending for reply in replies):
-            return self.finish(replies)
-        going_on = [reply for reply in replies if reply.remaining > (reply.pending is not None)]
-        picks, routing = self._launch(going_on) if going_on else ([], None)
-        items = self._read(replies)
-        self._uncounted = routing
-        for reply, pick in zip(going_on, picks, strict=True):
-            reply.pending = pick
-            self._engine.grew(cast(Cache, reply.cache), reply.tokens[-1:])
-        for reply, item in items:
-            reply.give(item)
-        if not looks_ahead:
-            self.finish(going_on)
-        self._steps += 1
-        if self._steps % CLEAR_EVERY == 0:
-            mx.clear_cache()
+    def __init__(self, runner: ModelRunner, thread: EngineThread) -> None:
+        self.runner, self.thread = runner, thread
+        self.scheduler = Scheduler(runner, runner.model.options.batch_size)
+        self._unread: tuple[list[Sequence], Routing] | None = None  # the step whose tokens are pending
+        self._latest: dict[str, Any] = {}  # the figures of the sequence that advanced last
+        self._memory, self._memory_read_at = machine.memory_in_use(), time.monotonic()
 
-    def finish(self, replies: Sequence[Reply]) -> None:
-        """Hand over any tokens that are pending."""
-        for reply, item in self._read(replies):
-            reply.give(item)
+    def add(
+        self, request: Request, tokenizer: Any, stop_on: list[threading.Event], outbox: Outbox, asked: float
+    ) -> Sequence:
+        (prompt, options), runner = request, self.runner
+        room = runner.plan.context - len(prompt.tokens)
+        limit = min(room, options.max_tokens or room)
+        ends = {*tokenizer.eos_token_ids, *prompt.ends, *(stop for stop in options.stop if isinstance(stop, int))}
+        ends = {token for token in ends if 0 <= token < runner.vocabulary}
+        sequence = Sequence(
+            prompt=prompt,
+            tokens=list(prompt.tokens),
+            max_length=len(prompt.tokens) + limit,
+            sampler=Sampler(options, prompt.tokens, ends, runner.vocabulary, runner.model.backend.is_lazy),
+            output=OutputProcessor(tokenizer, prompt, options, ends, limit),
+            stop_on=[*stop_on, *([options.cancel] if options.cancel else [])],
+            outbox=outbox,
+            figures={"prompt_tokens": len(prompt.tokens)},
+            asked=asked,
+        )
+        self.scheduler.sequences.append(sequence)
+        return sequence
 
-    def _launch(self, replies: Sequence[Reply]) -> tuple[list[SamplerOutput], Routing]:
-        caches, is_lazy = [cast(Cache, reply.cache) for reply in replies], self._engine.network.backend.is_lazy
-        # A step that waits for the disk can be cancelled, unless that would cost a cache or another reply.
-        stop_on = replies[0].stop_on if len(replies) == 1 and not caches[0].needs_snapshots else self._closing
-        with self._engine.stepping(_last_tokens(replies), caches, stop_on) as output:
-            logits = output.logits if is_lazy else np.asarray(output.logits.astype(mx.float32))
-            rows = [logits] if len(replies) == 1 else [logits[row : row + 1] for row in range(len(replies))]
-            picks = [reply.sample(row) for reply, row in zip(replies, rows, strict=True)]  # type: ignore[arg-type]
-            if is_lazy:
-                self._engine.network.submit_step((picks, output.routing.experts), caches)
-        return picks, output.routing
+    def step(self) -> bool:
+        """One pass, if a reader is waiting for any. Returns whether one was."""
+        sequences = self.scheduler.sequences
+        try:
+            self._end([each for each in sequences if any(event.is_set() for event in each.stop_on)], None)
+            if not any(each.asked > each.sent for each in sequences):
+                return False
+            schedule = self.scheduler.schedule()
+            output = self._run(schedule)
+            self._postprocess(schedule, output)
+        except BaseException as error:  # no reader may be left waiting
+            self.end_all(error)
+        return True
 
-    def _read(self, replies: Sequence[Reply]) -> list[tuple[Reply, Item]]:
-        picks = [(reply, reply.pending, int(reply.pending.token.item())) for reply in replies if reply.pending]
-        if not picks:
-            return []
-        if self._uncounted:
-            self._engine.account(self._uncounted)
-            self._uncounted = None
-        stats = self._engine.stats(for_chunk=True)
-        items: list[tuple[Reply, Item]] = []
-        for reply, pick, token in picks:
-            reply.pending = None
+    def _run(self, schedule: Schedule) -> Output | None:
+        """A pass that fails ends its own sequences, and no others."""
+        for sequence in self.scheduler.sequences:
+            if sequence.status is Status.RUNNING and not sequence.sent:
+                sequence.started_at, sequence.figures["cached_tokens"] = time.perf_counter(), sequence.computed
+                self._report_prefill(sequence, sequence.computed)
+        try:
+            return self.runner.forward(self._batch(schedule)) if schedule.counts else None
+        except Exception as error:
+            self._end(list(schedule.counts), None if isinstance(error, Interrupted) else error)
+            return None
+
+    def _batch(self, schedule: Schedule) -> Batch:
+        sequences = list(schedule.counts)
+        caches = [each.cache for each in sequences if each.cache is not None]
+        # A pass can be cancelled by what would cancel all of its sequences, unless that would cost their caches.
+        stop_on = [event for event in sequences[0].stop_on if all(event in each.stop_on for each in sequences)]
+        if schedule.is_prefill:
+            tokens = [each.tokens[each.computed : each.computed + count] for each, count in schedule.counts.items()]
+            return Batch(caches, tokens, False, stop_on)
+        last = [each.pending.token if each.pending else each.tokens[-1:] for each in sequences]
+        stop_on = [self.thread.closing] if caches[0].needs_snapshots else stop_on
+        return Batch(caches, last, True, stop_on, [each.sampler for each in sequences])
+
+    def _postprocess(self, schedule: Schedule, output: Output | None) -> None:
+        """A GPU is kept busy by leaving each step's tokens unread until the next step has been queued."""
+        self._read_pending()
+        sequences = list(schedule.counts)
+        if output and schedule.is_prefill:
+            for sequence in sequences:
+                if sequence.cache is not None:
+                    sequence.cache.snapshot_if_settled()
+                if len(sequence.tokens) == len(sequence.prompt.tokens):
+                    self._report_prefill(sequence, sequence.computed)
+        elif output:
+            self._unread = sequences, output.routing
+            for sequence, sample in zip(sequences, output.samples, strict=True):
+                sequence.pending = None if sequence.status is Status.FINISHED else sample
+            if not self.runner.can_look_ahead or any(each.sampler.reads_back for each in sequences):
+                self._read_pending()
+
+    def _read_pending(self) -> None:
+        (sequences, routing), self._unread = self._unread or ([], None), None
+        tokens = {each: int(each.pending.token.item()) for each in sequences if each.pending}
+        if routing and tokens:
+            self.runner.account(routing)
+            figures = self._model_figures(MEMORY_READ_EVERY)
+            for sequence, token in tokens.items():
+                self._accept(sequence, token, figures)
+
+    def _accept(self, sequence: Sequence, token: int, model_figures: dict[str, Any]) -> None:
+        sample, sequence.pending, figures = sequence.pending, None, sequence.figures
+        assert sample is not None
+        if not math.isfinite(sample.top_logit):
+            if sequence.cache is not None:
+                sequence.cache.is_intact = False
+            return self._end([sequence], _not_a_number())
+        if sample.error:
+            return self._end([sequence], sample.error)
+        sequence.tokens.append(token)
+        count, elapsed = len(sequence.tokens) - len(sequence.prompt.tokens), time.perf_counter() - sequence.added_at
+        if count == 1:
+            self._report_prefill(sequence, len(sequence.prompt.tokens))
+            figures["first_token_s"] = elapsed
+        else:
+            figures["decode_tok_s"] = (count - 1) / (elapsed - figures["first_token_s"])
+        figures["generated_tokens"], self._latest = count, figures
+        chunk = sequence.output.chunk(token, Stats(**model_figures, **figures), sample.scores)
+        return self._end([sequence], chunk) if chunk.finish_reason else _send(sequence, chunk)
+
+    def _report_prefill(self, sequence: Sequence, done: int) -> None:
+        self._latest = figures = sequence.figures
+        seconds = max(time.perf_counter() - sequence.started_at, 1e-9)
+        figures["prefill_tok_s"] = max(0, done - figures["cached_tokens"]) / seconds
+        _send(sequence, Progress("prefill", "Reading the prompt", done, len(sequence.prompt.tokens)))
+
+    def end_all(self, error: BaseException | None = None) -> None:
+        for sequence in self.scheduler.sequences:
+            sequence.cache = None
+        self._end(self.scheduler.sequences, error)
+
+    def _end(self, sequences: list[Sequence], last: Chunk | BaseException | None) -> None:
+        for sequence in list(sequences):
             try:
-                items.append((reply, reply.accept(pick, token, stats)))
-            except ComputeError as error:
-                items.append((reply, error))
-        return items
+                self.scheduler.finish(sequence)
+            finally:
+                _send(sequence, last)
+
+    def stats(self, sequence: Sequence | None = None) -> Stats:
+        return Stats(**self._model_figures(0), **(sequence.figures if sequence else self._latest))
+
+    def _model_figures(self, oldest: float) -> dict[str, Any]:
+        if (now := time.monotonic()) - self._memory_read_at >= oldest:
+            self._memory, self._memory_read_at = machine.memory_in_use(), now
+        model, (memory, peak) = self.runner.model, self._memory
+        own = {"backend": model.backend.name, "memory_bytes": memory, "peak_memory_bytes": peak}
+        return own | {"kv_bytes": self.runner.kv.nbytes} | model.experts.stats()
 
 
-def _last_tokens(replies: Sequence[Reply]) -> mx.array:
-    if not any(reply.pending for reply in replies):
-        return mx.array([reply.tokens[-1] for reply in replies])
-    tokens = [reply.pending.token if reply.pending else mx.array(reply.tokens[-1:], mx.uint32) for reply in replies]
-    return tokens[0] if len(tokens) == 1 else mx.concatenate(tokens)
+def _send(sequence: Sequence, item: Item) -> None:
+    sequence.sent += 1
+    sequence.outbox.put((sequence, item))
+
+
+def _not_a_number() -> ComputeError:
+    return ComputeError(
+        "The model's output is not a number. Its weights may be damaged, or float16 may have overflowed: "
+        "try the dtype bfloat16 or float32."
+    )

@@ -1,4 +1,8 @@
-"""Picks the next token from the logits, without reading anything back."""
+"""From one sequence's logits to its next token: logits processors, then sampling.
+
+Logits are [1, vocabulary]. On the mlx back end they are MLX's arrays, and nothing is read back. Otherwise they are
+NumPy's, as MLX would sort the whole vocabulary on a CPU.
+"""
 
 import secrets
 from collections.abc import Collection
@@ -6,56 +10,87 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, make_repetition_penalty
+from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
+from mlxmoe.engine.processors import apply_processors
+from mlxmoe.kernels.dtypes import Host
 from mlxmoe.options import GenerationOptions
 
 PENALTY_WINDOW = 64  # tokens
 
 
 class SamplerOutput(NamedTuple):
-    """Arrays of MLX or of NumPy, as the logits were."""
-
     token: Any  # [1]; within the vocabulary whatever the logits, so it can be fed back unread
     top_logit: Any  # unless this is finite, the token means nothing
     scores: tuple[Any, Any, Any] | None  # the token's log-probability, [1]; the likeliest tokens, and theirs
+    error: Exception | None = None  # of a user's processor, which must not cost the others in the batch
 
 
 class Sampler:
-    def __init__(self, options: GenerationOptions, prompt: list[int], ends: Collection[int], vocabulary: int) -> None:
-        self._options = options
-        no_ending = np.zeros((1, vocabulary), np.float32)
-        no_ending[0, list(ends)] = -np.inf
-        self._no_ending = mx.array(no_ending)
-        self._recent = mx.array(prompt[-PENALTY_WINDOW:], mx.uint32)
-        self._penalize = make_repetition_penalty(options.repetition_penalty, PENALTY_WINDOW)
+    def __init__(
+        self, options: GenerationOptions, prompt: list[int], ends: Collection[int], vocabulary: int, is_lazy: bool
+    ) -> None:
+        self._options, self._sampled = options, 0
+        self._xp: Any = mx if is_lazy else np
+        self._draw = _DeviceDraw(options) if is_lazy else _HostDraw(options)
+        self.reads_back = bool(options.logits_processors)
+
+        def row(values: dict[int, float]) -> Any:
+            whole = np.zeros((1, vocabulary), np.float32)
+            whole[0, list(values)] = list(values.values())
+            return self._xp.array(whole)
+
+        self._bias = row(dict(options.logit_bias)) if options.logit_bias else None
+        self._no_ending = row(dict.fromkeys(ends, -np.inf)) if options.min_tokens else None
+        self._counts = row({}) if options.presence_penalty or options.frequency_penalty else None
+        needs_history = options.logits_processors or options.repetition_penalty != 1
+        self._history = self._xp.array(prompt, self._xp.uint32) if needs_history else None
+
+    def __call__(self, given: Any) -> SamplerOutput:
+        options, xp, error = self._options, self._xp, None
+        logits = self._process(given)
+        if options.logits_processors:
+            try:
+                logits = xp.array(apply_processors(options.logits_processors, self._history, logits))
+            except Exception as failure:
+                error = failure
+        token = logits.argmax(axis=-1) if options.is_greedy else self._draw(logits.astype(xp.float32))
+        if self._history is not None:
+            self._history = xp.concatenate([self._history, token.astype(xp.uint32)])
+        if self._counts is not None:
+            self._counts[0, token] += 1
+        self._sampled += 1
+        scores = None if options.logprobs is None else self._scores(given[0].astype(xp.float32), token)
+        return SamplerOutput(token, given.max(), scores, error)
+
+    def _process(self, logits: Any) -> Any:
+        options, xp, penalty = self._options, self._xp, self._options.repetition_penalty
+        if self._bias is not None:
+            logits = logits + self._bias
+        if penalty != 1:
+            logits, recent = xp.array(logits.astype(xp.float32)), self._history[-PENALTY_WINDOW:]  # type: ignore[index]
+            seen = logits[:, recent]
+            logits[:, recent] = xp.where(seen < 0, seen * penalty, seen / penalty)
+        if self._counts is not None:
+            seen = xp.minimum(self._counts, 1)
+            logits = logits - options.frequency_penalty * self._counts - options.presence_penalty * seen
+        return logits + self._no_ending if self._sampled < options.min_tokens else logits
+
+    def _scores(self, logits: Any, token: Any) -> tuple[Any, Any, Any]:
+        xp, count = self._xp, self._options.logprobs or 0
+        logprobs = logits - logits.max()
+        logprobs = logprobs - xp.log(xp.exp(logprobs).sum())
+        likeliest = xp.argpartition(-logits, min(count, len(logits) - 1))[:count] if count else token[:0]
+        return logprobs[token], likeliest, logprobs[likeliest]
+
+
+class _DeviceDraw:
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options, self._temperature = options, mx.array(options.temperature, mx.float32)
         # A key of its own: MLX's global one would let other work change a seeded reply.
         self._key = mx.random.key(secrets.randbits(64) if options.seed is None else options.seed)
-        self._temperature = mx.array(options.temperature, mx.float32)
-        self._counts = mx.zeros((1, vocabulary))  # of the tokens picked
-        self._picked = 0
 
-    def __call__(self, given: mx.array) -> SamplerOutput:
-        """Logits are [1, vocabulary]."""
-        options, logits = self._options, given
-        counts_tokens = options.presence_penalty or options.frequency_penalty
-        if options.repetition_penalty != 1:
-            logits = self._penalize(self._recent, mx.array(logits.astype(mx.float32)))
-        if counts_tokens:
-            logits = logits - options.frequency_penalty * self._counts - options.presence_penalty * (self._counts > 0)
-        if self._picked < options.min_tokens:
-            logits = logits + self._no_ending
-        token = mx.argmax(logits, axis=-1) if options.is_greedy else self._draw(logits.astype(mx.float32))
-        if options.repetition_penalty != 1:
-            self._recent = mx.concatenate([self._recent, token])[-PENALTY_WINDOW:]
-        if counts_tokens:
-            self._counts = self._counts.at[0, token].add(1)
-        self._picked += 1
-        return SamplerOutput(
-            token, given.max(), None if options.logprobs is None else _scores(given, token, options.logprobs)
-        )
-
-    def _draw(self, logits: mx.array) -> mx.array:
+    def __call__(self, logits: Any) -> mx.array:
         options = self._options
         logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         if options.top_p < 1:
@@ -75,8 +110,31 @@ def _categorical(key: mx.array, logprobs: mx.array, temperature: mx.array) -> tu
     return following, mx.random.categorical(logprobs / temperature, key=own)
 
 
-def _scores(given: mx.array, token: mx.array, count: int) -> tuple[mx.array, mx.array, mx.array]:
-    logits = given[0].astype(mx.float32)
-    logprobs = logits - mx.logsumexp(logits)
-    likeliest = mx.argpartition(-logits, min(count, len(logits) - 1))[:count] if count else token[:0]
-    return logprobs[token], likeliest, logprobs[likeliest]
+class _HostDraw:
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options, self._random = options, np.random.default_rng(options.seed)
+
+    def __call__(self, logits: Any) -> Any:
+        if not np.isfinite(top := logits.max()):
+            return logits.argmax(axis=-1)
+        tokens = self.allowed(logits := logits[0] - top)
+        # In float64, or a sum of many small weights would lose the last of them.
+        totals = np.exp((logits if tokens is None else logits[tokens]) / self._options.temperature).cumsum(dtype=float)
+        place = totals.searchsorted([self._random.random() * totals[-1]], side="right")
+        return place if tokens is None else tokens[place]
+
+    def allowed(self, logits: Host) -> Host | None:
+        """The tokens that pass mlx-lm's filters, or None for all. The largest logit is 0."""
+        top_p, top_k, min_p = self._options.top_p, self._options.top_k, self._options.min_p
+        if top_p == 1 and min_p == 0 and not 0 < top_k < len(logits):
+            return None
+        weights = np.exp(logits)
+        total = weights.sum(dtype=float)
+        # Tokens below the second bound cannot together reach what top_p leaves out.
+        tokens = np.flatnonzero(weights >= max(min_p, (1 - top_p) * total / len(logits)))
+        if 0 < top_k < len(tokens):
+            tokens = tokens[np.argpartition(logits[tokens], -top_k)[-top_k:]]
+        if top_p < 1:
+            tokens = tokens[np.argsort(-logits[tokens])]
+            tokens = tokens[: weights[tokens].cumsum(dtype=float).searchsorted(top_p * total) + 1]
+        return tokens

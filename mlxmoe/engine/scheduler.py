@@ -1,142 +1,126 @@
-"""All the replies that a model has in hand. Those that fit decode together; one that ends makes way for the next."""
+"""Chooses the next pass: which sequences run, and how many tokens each computes. docs/batches.md has the rules."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from typing import NamedTuple
 
-from mlxmoe.engine.engine import Decoding
-from mlxmoe.engine.sequence import Reply
-from mlxmoe.kernels.interface import Interrupted
+from mlxmoe.engine.runner import ModelRunner
+from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
-from mlxmoe.kv.manager import Engine, Events
 
-MOST_UNREAD = 64  # items; a reply this far ahead of its reader rests until they are all read
+MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
 SLICES = 4  # while others decode, prefill goes in this many slices of a chunk,
 STEPS_PER_SLICE = 4  # with this many decode steps after each
-LOGIT_BYTES = 16  # for each word of the vocabulary: a reply's logits, and its sampler's copies
+LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
 
 
-class Batch:
-    """It belongs to the engine's thread."""
+class Schedule(NamedTuple):
+    counts: dict[Sequence, int]  # of tokens
+    is_prefill: bool
 
-    def __init__(self, engine: Engine, size: int, closing: Events) -> None:
-        self._engine, self._size, self._decoding = engine, size, Decoding(engine, closing)
-        self._replies: list[Reply] = []  # in order of arrival
-        self._resting: set[Reply] = set()
-        self._last_read: Reply | None = None
+
+class Scheduler:
+    def __init__(self, runner: ModelRunner, batch_size: int) -> None:
+        self._runner, self._kv, self._batch_size = runner, runner.kv, batch_size
+        self.sequences: list[Sequence] = []  # in order of arrival
         self._prefilled = self._steps_owed = 0
 
-    def add(self, reply: Reply) -> None:
-        self._replies.append(reply)
-
-    def advance(self) -> bool:
-        """Do one pass of work, if a reader is waiting for any. Returns whether one was."""
-        self._tidy()
-        if not any(reply.asked > reply.sent for reply in self._replies):
-            return False
+    def schedule(self) -> Schedule:
+        self._pause_and_resume()
+        self._admit()
         self._relieve_memory()
-        running = self._running()
-        decoding = [reply for reply in running if not reply.is_reading]
-        reader = None if decoding and self._steps_owed else self._admit(running) or self._next_reader(running)
-        if reader:
-            self._prefill(reader, is_shared=bool(decoding))
-        elif decoding:
-            self._steps_owed = max(0, self._steps_owed - 1)
-            with self._ending_on_failure(decoding):
-                self._decoding.step(decoding)
-        return True
+        running = self._having(Status.RUNNING)
+        # All but a prompt's last token are prefilled; that one is the first step of decoding.
+        prefilling = [each for each in running if each.computed < each.length - 1]
+        decoding = [each for each in running if each.computed + 1 == each.length < each.max_length]
+        if prefilling and not (decoding and self._steps_owed):
+            return Schedule(self._share_chunk(prefilling, is_alone=not decoding), is_prefill=True)
+        self._steps_owed = max(0, self._steps_owed - 1)
+        return Schedule(dict.fromkeys(decoding, 1), is_prefill=False)
 
-    def _tidy(self) -> None:
-        for reply in self._replies:
-            if not reply.is_over and any(event.is_set() for event in reply.stop_on):
-                reply.give(None)
-        self._replies = [reply for reply in self._replies if not reply.is_over]
-        self._resting = {
-            reply
-            for reply in self._replies
-            if reply.sent - reply.asked >= (0 if reply in self._resting else MOST_UNREAD)
-        }
-        if self._last_read and self._last_read.is_over:
-            self._last_read = None
+    def finish(self, sequence: Sequence) -> None:
+        cache, sequence.cache, sequence.pending, sequence.status = sequence.cache, None, None, Status.FINISHED
+        self.sequences.remove(sequence)
+        if cache is not None:
+            self._kv.keep(cache)
 
-    def _started(self) -> list[Reply]:
-        return [reply for reply in self._replies if reply.cache is not None]
+    def _having(self, status: Status) -> list[Sequence]:
+        return [each for each in self.sequences if each.status is status]
 
-    def _running(self) -> list[Reply]:
-        return [reply for reply in self._started() if reply not in self._resting][: self._size]
+    def _pause_and_resume(self) -> None:
+        for sequence in self.sequences:
+            if sequence.status is Status.PAUSED and sequence.sent < sequence.asked:
+                sequence.status = Status.WAITING
+            elif sequence.status is Status.RUNNING and sequence.sent - sequence.asked >= MOST_UNREAD:
+                assert sequence.cache is not None
+                sequence.status = Status.PAUSED
+                sequence.cache.compact()
 
-    def _admit(self, running: Sequence[Reply]) -> Reply | None:
-        waiting = (r for r in self._replies if r.cache is None and not r.is_over and r not in self._resting)
-        reply = next(waiting, None)
-        if reply is None or len(running) >= self._size:
-            return None
-        # With room to grow, or the newcomer would soon have to make way again.
-        while running and self._shortfall([*self._started(), reply], growth=GROWTH_STEP) > 0:
-            if not self._set_aside([each for each in self._started() if each in self._resting]):
-                return None
-        return reply
+    def _admit(self) -> None:
+        for sequence in self._having(Status.WAITING):
+            running = self._having(Status.RUNNING)
+            if len(running) >= self._batch_size:
+                return
+            # With room to grow, or the newcomer would soon be preempted.
+            while running and self._shortfall(sequence) > 0:
+                if not (idle := [each for each in self._idle() if each is not sequence]):
+                    return
+                self._preempt(idle[-1])
+            if sequence.cache is None:
+                sequence.cache = self._kv.allocate(sequence.tokens)
+                sequence.cache.settle_at(sequence.prompt.settled, len(sequence.prompt.tokens))
+            sequence.status = Status.RUNNING
 
-    def _next_reader(self, running: Sequence[Reply]) -> Reply | None:
-        """In turn, so that a long prompt does not hold up a short one."""
-        readers = [reply for reply in running if reply.is_reading]
-        turn = readers.index(self._last_read) + 1 if self._last_read in readers else 0
-        self._last_read = readers[turn % len(readers)] if readers else None
-        return self._last_read
-
-    def _prefill(self, reply: Reply, is_shared: bool) -> None:
-        most = self._engine.plan.chunk // SLICES
-        with self._ending_on_failure([reply]):
-            if reply.cache is None:
-                reply.start()
-                self._relieve_memory()
-            self._prefilled += reply.prefill(most if is_shared else None) if reply.is_reading else 1
-        if self._prefilled >= most or not is_shared:
-            self._prefilled, self._steps_owed = 0, STEPS_PER_SLICE if is_shared else 0
-
-    def _shortfall(self, replies: Sequence[Reply], growth: int = 0, keeping_prefixes: bool = False) -> int:
-        """How many tokens' worth of memory the plan lacks for these replies together."""
-        engine, caches = self._engine, [reply.cache for reply in replies if reply.cache is not None]
-        # What one cache holds beyond its tokens, such as recurrent state, any other will need too.
-        beyond = min((engine.size_of(cache) - len(cache) for cache in caches if len(cache)), default=0)
-        logits = engine.plan.in_tokens(engine.network.vocabulary * LOGIT_BYTES)
-        sizes = [
-            max(len(reply.tokens) + beyond, engine.size_of(reply.cache) if reply.cache is not None else 0)
-            + min(growth, reply.remaining)
-            for reply in replies
-        ]
-        needed = max(sizes) * len(sizes) if engine.network.pads else sum(sizes)
-        needed += (len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one reply's
-        return needed - engine.room_beside(caches if keeping_prefixes else caches + engine.prefixes.caches)
+    def _idle(self) -> list[Sequence]:
+        """Those that hold a cache, and do not run."""
+        return [each for each in self.sequences if each.cache is not None and each.status is not Status.RUNNING]
 
     def _relieve_memory(self) -> None:
-        """Kept prefixes go first, then resting replies, then the newest."""
-        while (started := self._started()) and self._shortfall(started, keeping_prefixes=True) > 0:
-            if not self._engine.prefixes.drop_oldest():
-                if len(started) == 1:
+        """Kept prefixes go first, then the caches of sequences that do not run, then the newest."""
+        while self._shortfall() > 0:
+            if not self._kv.prefixes.evict():
+                if not (victims := self._idle() or self._having(Status.RUNNING)[1:]):
                     return
-                self._set_aside([reply for reply in started if reply in self._resting] or started)
+                self._preempt(victims[-1])
 
-    def _set_aside(self, candidates: Sequence[Reply]) -> bool:
-        """The last of them gives up its cache, and will compute it again. Returns whether there was one."""
-        for reply in candidates[-1:]:
-            with self._ending_on_failure([reply]):
-                self._decoding.finish([reply])
-                if reply.cache is not None:
-                    self._engine.forget(reply.cache)
-                    reply.cache = None
-        return bool(candidates)
+    def _preempt(self, sequence: Sequence) -> None:
+        """It gives up its cache, and will compute it again."""
+        assert sequence.cache is not None
+        self._kv.free(sequence.cache)
+        sequence.cache = None
+        if sequence.status is Status.RUNNING:
+            sequence.status = Status.WAITING
 
-    @contextmanager
-    def _ending_on_failure(self, replies: Sequence[Reply]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            for reply in replies:
-                if not reply.is_over:
-                    reply.give(None if isinstance(error, Interrupted) else error)
+    def _shortfall(self, newcomer: Sequence | None = None) -> int:
+        """The memory that the plan lacks, in tokens. For a newcomer, all need room to grow, and prefixes yield."""
+        kv = self._kv
+        sizes = {each: kv.size_of(each.cache) for each in self.sequences if each.cache is not None}
+        # What one cache holds beyond its tokens, such as recurrent state, any other will need too.
+        beyond = min((size - each.computed for each, size in sizes.items() if each.computed), default=0)
+        sizes, growth = ({newcomer: 0} | sizes, GROWTH_STEP) if newcomer else (sizes, 0)
+        needed = sum(
+            max(0, len(each.tokens) + beyond - size) + min(growth, each.max_length - len(each.tokens))
+            for each, size in sizes.items()
+        )
+        logits = self._runner.plan.in_tokens(self._runner.vocabulary * LOGIT_BYTES)
+        needed += (len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one sequence's
+        return needed - kv.room(without=kv.prefixes.caches if newcomer else ())
 
-    def end_all(self, error: BaseException | None) -> None:
-        replies, self._replies, self._resting = self._replies, [], set()
-        for reply in replies:
-            if not reply.is_over:
-                reply.cache = None
-                reply.give(error)
+    def _share_chunk(self, sequences: list[Sequence], is_alone: bool) -> dict[Sequence, int]:
+        """The oldest gets half. The rest goes to the shortest first, so that a long prompt delays them little."""
+        left = {each: _prefill_end(each) - each.computed for each in sequences}
+        most = self._runner.plan.chunk // SLICES
+        room = self._runner.next_chunk(max(each.computed for each in left), sum(left.values()), may_borrow=is_alone)
+        room = room if is_alone else min(room, most)
+        counts = dict.fromkeys(left, 0) | {sequences[0]: min(left[sequences[0]], room // 2)}
+        for sequence in sorted(left, key=left.__getitem__):
+            counts[sequence] = min(left[sequence], counts[sequence] + room - sum(counts.values()))
+        self._prefilled += sum(counts.values())
+        if self._prefilled >= most or is_alone:
+            self._prefilled, self._steps_owed = 0, 0 if is_alone else STEPS_PER_SLICE
+        return {sequence: count for sequence, count in counts.items() if count}
+
+
+def _prefill_end(sequence: Sequence) -> int:
+    """A pass ends where the cache is to have a snapshot."""
+    assert sequence.cache is not None
+    snapshot_at = sequence.cache.snapshot_at
+    return snapshot_at if sequence.computed < snapshot_at else sequence.length - 1

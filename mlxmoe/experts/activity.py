@@ -10,9 +10,10 @@ import numpy as np
 from mlxmoe.kernels.dtypes import Host
 
 ON_DISK, IN_MEMORY, FIRING, READING = b".o#>"
+_AS_IN_STATS = ("resident_hits", "bytes_read", "prefetches", "wasted_prefetches", "read_s")
 
 
-def by_token(experts: mx.array) -> Host:
+def by_token(experts: mx.array | Host) -> Host:
     """A router's choices, [..., k], read back as [tokens, k]."""
     return np.array(experts).reshape(-1, experts.shape[-1])
 
@@ -72,6 +73,10 @@ class Activity:
             self._firing[layer] = chosen
             self.hits += len(chosen)
             self.resident_hits += len(chosen)
+
+    def stats(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in _AS_IN_STATS}
+        return counts | {"expert_hits": self.hits, "expert_misses": self.misses, "expert_map": self.as_map()}
 
     def as_map(self) -> tuple[str, ...]:
         cells, width = bytearray(self.states), self.states.shape[1]

@@ -14,12 +14,11 @@ NVFP4_RANGE = 448 * 6  # the largest scale times the largest code; a global scal
 class Container:
     """The activation, and each projection's biases and global scales."""
 
-    def __init__(self, container: nn.Module, names: Sequence[str], held: slice) -> None:
-        """`held` is this rank's experts."""
+    def __init__(self, container: nn.Module, names: Sequence[str]) -> None:
         layers = [container[name] for name in names]
         self._activation = container.activation
-        self._biases = [n["bias"][held] if "bias" in n else None for n in layers]
-        self._scales = [n["global_scale"][held, None] / NVFP4_RANGE if "global_scale" in n else None for n in layers]
+        self._biases = [n.get("bias") for n in layers]
+        self._scales = [n["global_scale"][:, None] / NVFP4_RANGE if "global_scale" in n else None for n in layers]
         mx.eval(self._biases, self._scales)
 
     def mlp(self, weights: Sequence[Weights]) -> ExpertMlp:

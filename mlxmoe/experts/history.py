@@ -17,10 +17,9 @@ from mlxmoe.progress import Progress, Report
 FORMAT, VERSION = "mlxmoe-usage", 1
 
 
-def path_for(files: Sequence[Path], share: str = "") -> Path:
-    """`share` names the part of the model that a rank holds."""
+def path_for(files: Sequence[Path], shard_name: str) -> Path:
     names = b"\0".join(sorted(os.fsencode(path.resolve()) for path in files))
-    return cache_folder("usage") / f"{hashlib.sha256(names).hexdigest()[:32]}{share}.json"
+    return cache_folder("usage") / f"{hashlib.sha256(names).hexdigest()[:32]}{shard_name}.json"
 
 
 def recall(path: Path, usage: Usage, report: Report) -> None:

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
-from mlxmoe.formats.checkpoint import Matrix
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.kernels.encodings import Shape
 
 Layer = Sequence[Matrix]  # up, gate and down; or, without a gate, up and down
+
+
+def expert_matrices(checkpoint: Checkpoint) -> list[Layer]:
+    layers = checkpoint.expert_layers.items()
+    return [[checkpoint.matrices[f"{path}.{name}"] for name in names] for path, names in layers]
 
 
 def by_product(layer: Layer, may_join: bool) -> list[Sequence[Matrix]]:

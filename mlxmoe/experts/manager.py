@@ -4,21 +4,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxmoe import machine
-from mlxmoe.distributed.parallel import ExpertParallel
-from mlxmoe.distributed.peers import Peers
-from mlxmoe.distributed.shard import Shard
 from mlxmoe.errors import CapacityError
 from mlxmoe.experts import history
 from mlxmoe.experts.activity import ON_DISK, Activity, Routing
 from mlxmoe.experts.cache import ExpertCache
 from mlxmoe.experts.container import Container
+from mlxmoe.experts.layers import expert_matrices
 from mlxmoe.experts.mapped import MappedStore
-from mlxmoe.experts.plan import Footprint, Plan, make_plan
+from mlxmoe.experts.plan import Footprint, Memory, Plan, make_plan
 from mlxmoe.experts.policy import Usage
 from mlxmoe.experts.pool import make_pools
 from mlxmoe.experts.prediction import Predictor
@@ -31,28 +30,55 @@ from mlxmoe.formats.direct_io import PieceReader
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.interface import Backend, ExpertKernel, ForwardContext
-from mlxmoe.models.footprint import expert_matrices, memory_now
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
+
+IDLE_SECONDS = 0.5  # between calls of `when_idle`
+
+
+class Experts(Protocol):
+    """A model's experts, as its layers and its user see them: the manager, or something that wraps it."""
+
+    @property
+    def reads_back(self) -> bool:
+        """Whether a pass waits for the GPU at its expert layers."""
+
+    def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
+        """x [..., D] and the chosen experts [..., k] give [..., k, D]."""
+
+    def wants_prediction(self, layer: int) -> bool:
+        """Whether `fill` would like to know what the next layer will choose. Ask once before each."""
+
+    def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
+        """`run` for fused layers: y [tokens, k, D] gets the outputs of the experts chosen for x [tokens, D]."""
+
+    def resize(self, size: int, tokens_held: int) -> None: ...
+
+    def stats(self) -> dict[str, Any]:
+        """Fields of `Stats`. Safe from any thread."""
+
+
+def memory_now(on_gpu: bool) -> Memory:
+    working_set = machine.working_set_room() if on_gpu else None
+    return Memory(machine.available_memory(on_gpu), machine.memory_in_use()[0], working_set)
 
 
 class ExpertManager:
     store: MappedStore | StreamedStore
 
     def __init__(
-        self, checkpoint: Checkpoint, needs: Footprint, options: LoadOptions, share: Shard | None = None
+        self, checkpoint: Checkpoint, needs: Footprint, options: LoadOptions, context: ForwardContext, report: Report
     ) -> None:
-        """With a `share`, the checkpoint is that share's."""
-        self._share, self.total_bytes = share, needs.experts
-        self.spread: ExpertParallel | None = None
         self._layers, self._paths = expert_matrices(checkpoint), checkpoint.files
-        self._needs, self._options, self._at_load = needs, options, memory_now(needs.on_gpu)
+        self._history = history.path_for(checkpoint.files, checkpoint.shard_name)
+        self._needs, self._options, self.context, self._report = needs, options, context, report
+        self._at_load = memory_now(needs.on_gpu)
         self.plan = make_plan(needs, options, self._at_load)
         self.activity = Activity([layer[0].shape[0] for layer in self._layers])
         self.predictor = Predictor()
         self.kernels: list[ExpertKernel] = []
-        self.is_direct, self.kv_bytes = False, 0
+        self._is_direct, self._kv_bytes = False, 0
         self._usage = Usage(*self.activity.states.shape)
         self._containers: list[Container] = []
         self._pressure: Pressure | None = None
@@ -65,23 +91,24 @@ class ExpertManager:
 
     @property
     def reads_back(self) -> bool:
-        """Whether a pass waits for the GPU at its expert layers."""
-        return self.spread is not None or self.store.reads_back
+        return self.store.reads_back
 
-    def open(
-        self, files: Files, backend: Backend, context: ForwardContext, report: Report, peers: Peers | None = None
-    ) -> None:
-        self.spread, share = ExpertParallel(self, peers, context) if peers else None, self._share
-        self._files, self._backend, self._context, self._report = files, backend, context, report
+    def open(self, files: Files, backend: Backend) -> None:
+        self._files, self._backend = files, backend
         if self.plan.warning:
             self._warn(self.plan.warning)
-        self._history = history.path_for(self._paths, f"-{share.rank}-of-{share.size}" if share else "")
         if self.is_streamed and self._options.warm_start and self._options.prefetch:
-            history.recall(self._history, self._usage, report)
+            history.recall(self._history, self._usage, self._report)
         if backend.is_lazy:
             self._limits = MemoryLimits(self._needs.freed_buffers, self._needs.on_gpu)
         self._open_store()
         self._watch_pressure(self._at_load.available)
+
+    def finish_loading(self) -> None:
+        if isinstance(self.store, MappedStore) and self.store.was_copied:
+            message = "The experts were read into memory, as their layout cannot be mapped"
+            self._report(Progress("note", f"{message}; `mlxmoe convert` writes a copy that can be."))
+        self.store.warm()
 
     def _open_store(self) -> None:
         self._keep_wired()
@@ -103,47 +130,47 @@ class ExpertManager:
         self._opened.callback(source.close)
         if source.refused:
             self._warn(f"The file system of {source.refused[0]} refuses direct reads, so it will cache experts too.")
-        self.is_direct, self.activity.states[:] = source.is_direct, ON_DISK
+        self._is_direct, self.activity.states[:] = source.is_direct, ON_DISK
         pools = make_pools(self._layers, plan.expert_bytes, self._usage, source.block, is_dense=is_lazy)
         cache = ExpertCache(self._layers, pools, self._reader(), self._usage, self.activity)
-        return StreamedStore(cache, self._usage, self.activity, options, self._context, is_lazy)
+        return StreamedStore(cache, self._usage, self.activity, options, self.context, is_lazy)
 
     def _reader(self) -> Reader:
         return Reader(self._source, self._options.io_threads, self.activity, self._options.low_priority_prefetch)
 
     def add(self, container: nn.Module, names: Sequence[str]) -> None:
         """Take over the next of mlx-lm's expert containers."""
-        held = self._share.held[len(self.kernels)] if self._share else slice(None)
-        self._containers.append(Container(container, names, held))
+        self._containers.append(Container(container, names))
         self.kernels.append(self._kernel(len(self.kernels)))
 
     def _kernel(self, number: int) -> ExpertKernel:
         return self._backend.experts(self._containers[number].mlp(self.store.weights(number)))
 
-    def run(self, number: int, x: mx.array, experts: mx.array) -> mx.array:
-        if self._pressure or self.spread:  # only then is there any predicting
+    def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
+        if self._pressure:  # only a streamed model predicts
             self.predictor.notice(experts)
             self.heed_pressure(x)
-        predict = partial(self.predictor.after, number, x)
-        if self.spread:
-            return self.spread.run(number, x, experts, predict)
-        return self.store.run(number, self.kernels[number], x, experts, predict)
+        return self.store.run(layer, self.kernels[layer], x, experts, partial(self._predict, layer, x))
 
-    def wants_prediction(self, number: int) -> bool:
-        return (self.spread or self.store).wants_prediction(number)
+    def _predict(self, layer: int, x: mx.array) -> mx.array | None:
+        return self.predictor.after(layer, x) if self.store.wants_prediction(layer) else None
 
-    def fill(self, number: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
-        """`run` for fused layers: y [tokens, k, D] gets the outputs of the experts chosen for x [tokens, D]."""
-        (self.spread.fill if self.spread else self.fill_here)(number, x, chosen, predicted, y)
+    def wants_prediction(self, layer: int) -> bool:
+        return self.store.wants_prediction(layer)
 
-    def fill_here(self, number: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
-        for slots in self.store.waves(number, chosen, predicted):
-            self._backend.cpu.mlp(self.kernels[number].fused, slots, x, y)  # type: ignore[attr-defined]
+    def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
+        if self._pressure:
+            self.heed_pressure()
+        for slots in self.store.waves(layer, chosen, predicted):
+            self._backend.cpu.mlp(self.kernels[layer].fused, slots, x, y)  # type: ignore[attr-defined]
+
+    def stats(self) -> dict[str, Any]:
+        plan = self.plan
+        sizes = {"context_limit": plan.context, "shared_bytes": plan.shared_bytes, "expert_bytes": plan.expert_bytes}
+        return sizes | {"placement": plan.placement, "direct_io": self._is_direct} | self.activity.stats()
 
     def resize(self, size: int, tokens_held: int) -> None:
-        """If the new plan is refused, nothing changes on the rank that refuses it."""
-        if self.spread:
-            self.spread.resize_others(size)
+        """If the new plan is refused, nothing changes."""
         options = replace(self._options, cache=size, experts="streamed" if self.is_streamed else "auto")
         if not self.is_streamed and size >= self._needs.experts:
             return
@@ -178,12 +205,15 @@ class ExpertManager:
         if (plan := self.plan.with_loan(position, kv_bytes, remaining)) is not self.plan:
             self._change_to(plan)
 
-    def end_loan(self) -> None:
+    def _end_loan(self) -> None:
         if self.plan.lent_bytes:
             self._change_to(self.plan.without_loan())
 
-    def before_pass(self) -> None:
+    def before_pass(self, kv_bytes: int, ends_loan: bool) -> None:
         self._files.check_mappings()
+        if ends_loan:
+            self._end_loan()
+        self._kv_bytes = kv_bytes
         self._keep_wired()
 
     def after_pass(self, routing: Routing) -> None:
@@ -193,15 +223,11 @@ class ExpertManager:
 
     def _keep_wired(self) -> None:
         if self._limits:
-            self._limits.use(self.plan.fixed_bytes, self.kv_bytes)
-
-    @property
-    def watches_when_idle(self) -> bool:
-        return self.is_streamed or self._needs.on_gpu
+            self._limits.use(self.plan.fixed_bytes, self._kv_bytes)
 
     def when_idle(self) -> None:
         self.heed_pressure()
-        self.end_loan()
+        self._end_loan()
         if self._limits:
             self._limits.when_idle()
 

@@ -13,7 +13,7 @@ from mlxmoe.formats.tensors import Ragged, Stored, Tensor
 from mlxmoe.kernels.dtypes import Host, to_host
 from mlxmoe.kernels.interface import ExpertKernel, Weights
 
-Predict = Callable[[], mx.array | None]  # the next layer's likely experts, [..., k], if they can be told
+Predict = Callable[[], mx.array | Host | None]  # the next layer's likely experts, [..., k], if they are wanted
 
 
 class MappedWeights:

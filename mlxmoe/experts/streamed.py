@@ -157,19 +157,12 @@ class StreamedStore:
                 self._pending.append(y)
             return y
 
-        guess = predict() if self.wants_prediction(layer) else None
+        guess = predict()
         mx.eval(experts, guess, self._pending)  # the layer's one wait
-        return self.run_in_waves(layer, kernel, x, experts, None if guess is None else by_token(guess))
-
-    def run_in_waves(
-        self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predicted: Host | None
-    ) -> mx.array:
-        """For choices that have been read back."""
-        mx.eval(self._pending)
         self._pending.clear()
         chosen, per_token = by_token(experts), experts.shape[-1]
         results, places = [], []
-        for slots in self.waves(layer, chosen, predicted):
+        for slots in self.waves(layer, chosen, None if guess is None else by_token(guess)):
             rows = np.flatnonzero(slots != NONE)
             if len(rows) == chosen.size:
                 return self._submitted(kernel(x, experts, slots))

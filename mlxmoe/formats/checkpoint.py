@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -59,6 +59,13 @@ class Checkpoint:
     metadata: Config = field(default_factory=dict)  # what a format says besides, for display
     # Set where float types are mixed by habit, as in GGUF and EXL3: the type to bring them all to for MLX.
     half_type: str | None = None
+    shard_name: str = ""  # tells apart the ranks' parts of one model
+
+    def having(self, matrices: dict[str, Matrix], tensors: dict[str, Tensor], shard_name: str = "") -> "Checkpoint":
+        """The same model with other weights. It keeps its `dtype`, which a part of them might not agree with."""
+        other = replace(self, matrices=matrices, tensors=tensors, shard_name=shard_name)
+        other.dtype = self.dtype
+        return other
 
     @cached_property
     def dtype(self) -> str:

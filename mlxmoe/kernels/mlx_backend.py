@@ -131,24 +131,28 @@ class _GatheredProduct:
         """`sources` says which row of x each row multiplies. Without it, the rows are sorted and x is in step."""
         if sources is not None and self._is_bare and (self._dtype is None or self._dtype == x.dtype):
             return self._gather(x, *self._parts, sources, rows.slots)  # decoding, where Python's time counts
-        y = self._multiply(x.astype(mx.float32) if self._needs_float32 else x, rows, sources)
+        inputs, is_sorted = x.astype(mx.float32) if self._needs_float32 else x, sources is None
+        arrays, slots = self._operands(inputs.dtype, rows, is_sorted)
+        if self._is_quantized:
+            y = self._gather(inputs, *_in_order(arrays), sources, slots, sorted_indices=is_sorted)
+        else:
+            y = mx.gather_mm(inputs, arrays["weight"].swapaxes(-1, -2), sources, slots, sorted_indices=is_sorted)
         if self._scale is not None:
             y = y * self._scale[rows.experts][..., None, :]
         if self._bias is not None:
             y = y + self._bias[rows.experts][..., None, :]
         return y.astype(x.dtype)
 
-    def _multiply(self, x: mx.array, rows: _Rows, sources: mx.array | None) -> mx.array:
-        arrays, slots, is_sorted = self._arrays, rows.slots, sources is None
-        needs_cast = self._dtype is not None and self._dtype != x.dtype  # MLX would cast the whole stack
+    def _operands(self, dtype: mx.Dtype, rows: _Rows, is_sorted: bool) -> tuple[Mapping[str, mx.array], mx.array]:
+        """The stack to multiply, and each row's place in it."""
+        arrays, slots = self._arrays, rows.slots
+        needs_cast = self._dtype is not None and self._dtype != dtype  # MLX would cast the whole stack
         if needs_cast or (is_sorted and self._gathering_pays(rows)):
             if compacted := rows.compacted(self._slot_count):
                 used, slots = compacted
                 arrays = {name: array[used] for name, array in arrays.items()}
-            arrays = {name: array.astype(x.dtype) if _is_float(array) else array for name, array in arrays.items()}
-        if not self._is_quantized:
-            return mx.gather_mm(x, arrays["weight"].swapaxes(-1, -2), sources, slots, sorted_indices=is_sorted)
-        return self._gather(x, *_in_order(arrays), sources, slots, sorted_indices=is_sorted)
+            arrays = {name: array.astype(dtype) if _is_float(array) else array for name, array in arrays.items()}
+        return arrays, slots
 
     def _gathering_pays(self, rows: _Rows) -> bool:
         """Whether a pool is too large for Metal's sorted kernel, and the experts in use are worth copying out."""
@@ -183,9 +187,14 @@ class _Experts:
             return self._in_parts(x, experts, slots)
         rows = _Rows(experts, slots)
         if rows.order is None:
-            return self._run(mx.expand_dims(x, (-2, -3)), rows, *_sources(experts.shape)).squeeze(-2)
-        x = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]]  # [rows, 1, D]
-        return self._run(x, rows, None, None)[mx.argsort(rows.order)].reshape(*experts.shape, -1)
+            x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
+        else:
+            x, tokens, own = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]], None, None  # [rows, 1, D]
+        hidden = []
+        for product in self._gate_up:
+            hidden.append(product(x, rows, tokens))
+        y = self._down(self._activation(*hidden), rows, own)
+        return y.squeeze(-2) if rows.order is None else y[mx.argsort(rows.order)].reshape(*experts.shape, -1)
 
     def _in_parts(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None) -> mx.array:
         chosen, x = experts.reshape(-1, experts.shape[-1]), x.reshape(-1, x.shape[-1])
@@ -194,6 +203,3 @@ class _Experts:
         parts = (slice(at, at + tokens) for at in range(0, len(x), tokens))
         results = [self(x[part], chosen[part], None if slots is None else slots[part]) for part in parts]
         return mx.concatenate(results).reshape(*experts.shape, -1)
-
-    def _run(self, x: mx.array, rows: _Rows, tokens: mx.array | None, own: mx.array | None) -> mx.array:
-        return self._down(self._activation(*[product(x, rows, tokens) for product in self._gate_up]), rows, own)

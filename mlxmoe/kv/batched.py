@@ -1,92 +1,156 @@
-"""Several sequences' caches as one, padded on the left, which is how mlx-lm's layers decode a batch."""
+"""Shows several sequences' caches to mlx-lm's layers as one, for a pass in which each sequence has a row of one token.
+
+Nothing is padded or merged. Each sequence's keys and values stay in its own cache, and attention runs once for each.
+"""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from operator import is_, matmul
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
-from mlxmoe.kv.cache import Cache, arrays_of, leaves
+from mlxmoe.kv.cache import leaves
 from mlxmoe.kv.quantized import QuantizedCache
+from mlxmoe.patches import calls_attention, wrap_attention
 
 
-def obstacle(model: nn.Module, layers: Sequence[Any]) -> str | None:
-    """Why this model's sequences cannot share a pass, if they cannot."""
-    for leaf in leaves(layers):
-        if isinstance(leaf, QuantizedCache):
-            return "kv_bits is set"
-        if type(leaf) not in (KVCache, RotatingKVCache, ArraysCache) or getattr(leaf, "keep", None):
-            return f"mlx-lm cannot batch its {type(leaf).__name__}"
+class Ragged(mx.array):
+    """An array for each sequence, with as much of an array's interface as latent attention uses.
+
+    It is an array only so that `@` reaches it. As one it is empty, so any other use fails.
+    """
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        super().__init__([])
+        self.parts = parts
+
+    @property
+    def shape(self) -> Any:
+        raise TypeError("the sequences' keys have no one shape")
+
+    def swapaxes(self, axis1: int, axis2: int, **stream: Any) -> mx.array:
+        return Ragged([part.swapaxes(axis1, axis2) for part in self.parts])
+
+    def __rmatmul__(self, rows: mx.array) -> mx.array:
+        return Ragged(list(map(matmul, mx.split(rows, len(self.parts)), self.parts)))
+
+
+class BatchedCache:
+    """One attention layer's."""
+
+    __slots__ = ("members",)
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self.members = members
+
+    @property
+    def offset(self) -> mx.array:
+        return mx.array([member.offset for member in self.members])
+
+    def make_mask(self, tokens: int, **options: Any) -> Ragged | None:
+        masks = [member.make_mask(tokens, **options) for member in self.members]
+        return None if all(mask is None for mask in masks) else Ragged(masks)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Ragged, Ragged]:
+        rows = zip(self.members, mx.split(keys, len(keys)), mx.split(values, len(keys)), strict=True)
+        all_keys, all_values = zip(*[member.update_and_fetch(k, v) for member, k, v in rows], strict=True)
+        return Ragged(all_keys), Ragged(all_values)
+
+
+def by_sequence(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Iterator[tuple[Any, ...]]:
+    """These arguments of attention, for each sequence that has keys of its own."""
+    if type(keys) is not Ragged:
+        return iter([(queries, keys, values, cache, mask)])
+    caches = cache.members if cache else repeat(None)  # a layer may use an earlier one's keys
+    masks = repeat(None) if mask is None else mask.parts
+    return zip(mx.split(queries, len(queries)), keys.parts, values.parts, caches, masks, strict=False)
+
+
+def attend_by_sequence(model: nn.Module, is_lazy: bool) -> None:
+    """Let the model's attention layers take what a `BatchedCache` gives."""
+
+    def wrap(attention: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        def attend(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any, *more: Any, **named: Any) -> Any:
+            if type(k) is not Ragged:
+                return attention(q, k, v, cache, scale, mask, *more, **named)
+            calls = list(by_sequence(q, k, v, cache, mask))
+            if not is_lazy:  # one evaluation is cheaper than one for each
+                mx.eval(calls)
+            return mx.concatenate([attention(*call[:4], scale, call[4], *more, **named) for call in calls])
+
+        return attend
+
+    for layer in filter(calls_attention, model.modules()):
+        wrap_attention(layer, wrap)
+
+
+def obstacle(model: nn.Module, caches: list[Any]) -> str | None:
+    """Why sequences cannot be rows of one pass, if they cannot. It takes a skeleton, and caches that it has used."""
+    for leaf in leaves(caches):
+        if type(leaf) not in (KVCache, RotatingKVCache, QuantizedCache, ArraysCache):
+            return f"its {type(leaf).__name__} holds only one sequence"
     if any("DynamicNTK" in type(module).__name__ for module in model.modules()):
         return "its RoPE depends on each sequence's length"
+    attend_by_sequence(model, is_lazy=True)
+    try:
+        with batched([caches, copy.deepcopy(caches)]) as both:
+            model(mx.zeros((2, 1), mx.uint32), cache=both)
+    except Exception:  # each family fails in its own way
+        return "its attention reads the keys in a way of its own"
     return None
 
 
-def can_merge(caches: Sequence[Cache]) -> bool:
-    """Not until each knows its shapes, and any recurrent state has grown to its full size."""
-
-    def shapes(cache: Cache) -> list[tuple[int, ...]]:
-        return [array.shape for array in arrays_of([n for n in leaves(cache.layers) if isinstance(n, ArraysCache)])]
-
-    return all(len(cache) and shapes(cache) == shapes(caches[0]) for cache in caches)
+def state_shapes(layers: list[Any]) -> tuple[tuple[int, ...], ...]:
+    """Sequences can be rows of one pass if these are equal. A recurrent state may grow over its first tokens."""
+    states: list[Any] = [state for leaf in leaves(layers) if type(leaf) is ArraysCache for state in leaf.cache]
+    return tuple([state.shape for state in states if state is not None])
 
 
-class CacheGroup:
-    """The members are empty until it is dissolved. It moves a layer at a time, so that no second copy is held."""
-
-    def __init__(self, members: Sequence[Cache]) -> None:
-        self.members = list(members)
-        self._merged = list(map(_merge, self._by_leaf()))
-        self.layers = _shaped_like(members[0].layers, iter(self._merged))
-
-    def _by_leaf(self) -> Iterator[Sequence[Any]]:
-        return zip(*(leaves(member.layers) for member in self.members), strict=True)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in self._merged)
-
-    def arrays(self) -> list[mx.array]:
-        return arrays_of(self._merged)
-
-    def dissolve(self) -> None:
-        for merged, originals in zip(self._merged, self._by_leaf(), strict=True):
-            for row, original in enumerate(originals):
-                vars(original).update(vars(_extract(merged, row, original)))
-            mx.eval(arrays_of(originals))
-            vars(merged).clear()
-        for member in self.members:
-            member.nbytes = member.measure()
+@contextmanager
+def batched(sequences: Sequence[list[Any]]) -> Iterator[list[Any]]:
+    """A cache for each layer, from each sequence's list of them."""
+    layers = list(map(_joined, zip(*sequences, strict=True)))
+    yield layers
+    for joined, *members in zip(leaves(layers), *map(leaves, sequences), strict=True):
+        if isinstance(joined, ArraysCache):
+            for member, *state in zip(members, *[_rows(whole, len(members)) for whole in joined.cache], strict=True):
+                member.cache = state
 
 
-def _merge(originals: Sequence[Any]) -> Any:
-    first = originals[0]
-    if isinstance(first, ArraysCache):  # mlx-lm's own merging fails on a place that a family leaves unused
-        merged: Any = copy.copy(first)
-        by_place = zip(*(each.cache for each in originals), strict=True)
-        merged.cache = [None if rows[0] is None else mx.concatenate(list(rows)) for rows in by_place]
-    else:
-        merged = first.merge(originals)
-    mx.eval(arrays_of([merged]))
-    for original in originals:
-        vars(original).update(dict.fromkeys(vars(original).keys() & {"keys", "values", "cache"}))
-    return merged
+def _joined(members: Sequence[Any]) -> Any:
+    first = members[0]
+    if isinstance(first, CacheList):
+        return CacheList(*map(_joined, zip(*[member.caches for member in members], strict=True)))
+    if not isinstance(first, ArraysCache):
+        return None if first is None else BatchedCache(members)
+    joined: Any = copy.copy(first)
+    joined.cache = list(map(_stacked, zip(*[member.cache for member in members], strict=True)))
+    return joined
 
 
-def _extract(merged: Any, row: int, original: Any) -> Any:
-    if not isinstance(merged, ArraysCache):
-        return merged.extract(row)
-    # Copies, because a slice would keep every sequence's state alive.
-    original.cache = [None if rows is None else rows[mx.array([row])] for rows in merged.cache]
-    return original
+class _FirstRow(mx.array):
+    """Of a recurrent state that the last pass wrote for several sequences. If they go on together, it is used whole."""
+
+    whole: mx.array
+    others: list[mx.array]
 
 
-def _shaped_like(layers: Sequence[Any], merged: Iterator[Any]) -> list[Any]:
-    def replaced(layer: Any) -> Any:
-        if isinstance(layer, CacheList):
-            return CacheList(*_shaped_like(layer.caches, merged))
-        return None if layer is None else next(merged)
+def _rows(whole: mx.array | None, count: int) -> Sequence[mx.array | None]:
+    if whole is None:
+        return [None] * count
+    row, *others = mx.split(whole, count)
+    first = _FirstRow(row)
+    first.whole, first.others = whole, others
+    return [first, *others]
 
-    return list(map(replaced, layers))
+
+def _stacked(rows: Sequence[Any]) -> mx.array | None:
+    first, *others = rows
+    if type(first) is _FirstRow and len(others) == len(first.others) and all(map(is_, others, first.others)):
+        return first.whole
+    return None if first is None else mx.concatenate(list(rows))

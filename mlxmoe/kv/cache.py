@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.kv.host import HostCache
 from mlxmoe.kv.quantized import QuantizedCache
@@ -50,6 +50,7 @@ class Cache:
         self.nbytes = 0
         self.is_intact = True
         self.settled = 0  # how many of its tokens the same conversation's next prompt will begin with
+        self.snapshot_at = -1
         self._leaves = list(leaves(layers))
         self.needs_snapshots = any(type(cache) not in PLAIN for cache in self._leaves)
         self._snapshots: list[Mark] = []
@@ -62,7 +63,7 @@ class Cache:
         return arrays_of(self._leaves)
 
     def measure(self) -> int:
-        return sum(cache.nbytes for cache in self._leaves)
+        return sum([cache.nbytes for cache in self._leaves])
 
     def trim_windows(self) -> None:
         """A sliding window keeps all of the last prefill step until its next write, and a snapshot would for good."""
@@ -71,6 +72,13 @@ class Cache:
                 excess = cache.keys.shape[2] - cache.max_size
                 cache.keys, cache.values = (mx.contiguous(cache._trim(excess, x)) for x in (cache.keys, cache.values))
                 cache._idx = cache.max_size
+
+    def compact(self) -> None:
+        """A recurrent state that was last written in a batch is a view, which keeps every other sequence's alive."""
+        for cache in self._leaves:
+            if type(cache) is ArraysCache:
+                cache.cache = [None if state is None else mx.contiguous(state) for state in cache.cache]
+                mx.eval(cache.cache)
 
     def copy(self) -> "Cache":
         return copy.deepcopy(self)
@@ -93,6 +101,15 @@ class Cache:
         """Remember this length, which `shorten` could not otherwise come back to."""
         others = [mark for mark in self._snapshots if mark.length < len(self.tokens)]
         self._snapshots = [*others, self.mark()][-SNAPSHOTS:]
+
+    def settle_at(self, settled: int, prompt_length: int) -> None:
+        """The next prompt will part from this one there, so that is where a snapshot is worth taking."""
+        self.settled, self.snapshot_at = settled, min(settled, prompt_length - 1) if self.needs_snapshots else -1
+        self.snapshot_if_settled()
+
+    def snapshot_if_settled(self) -> None:
+        if len(self) == self.snapshot_at:
+            self.snapshot()
 
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from mlxmoe.kv.cache import Cache
+from mlxmoe.text.prompts import common_length
 
 WORTH_COPYING = 64  # tokens; nearly all prompts share a few, from the chat template
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class PrefixCache:
@@ -16,7 +13,7 @@ class PrefixCache:
         self._most = most
         self.caches: list[Cache] = []  # the least recently used first
 
-    def take(self, prompt: Sequence[int], may_copy: Callable[[Cache], bool]) -> Cache | None:
+    def match(self, prompt: Sequence[int], may_copy: Callable[[Cache], bool]) -> Cache | None:
         """A cache that holds as much of the prompt as is already computed, short of its last token."""
         if not self.caches:
             return None
@@ -32,12 +29,11 @@ class PrefixCache:
         cache.shorten(length)
         return cache if len(cache) else None
 
-    def keep(self, cache: Cache) -> None:
-        if cache.is_intact and len(cache):
-            self.caches = [*self.caches, cache][-self._most :]
+    def insert(self, cache: Cache) -> None:
+        self.caches = [*self.caches, cache][-self._most :]
 
-    def drop_oldest(self) -> bool:
-        """Returns whether there was one."""
+    def evict(self) -> bool:
+        """Drop the oldest. Returns whether there was one."""
         had_one, self.caches = bool(self.caches), self.caches[1:]
         return had_one
 

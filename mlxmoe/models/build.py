@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
-from mlxmoe.experts.manager import ExpertManager
+from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.experts.mapped import MappedWeights
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.files import Files
@@ -23,7 +23,8 @@ def build_model(
     checkpoint: Checkpoint,
     files: Files,
     backend: Backend,
-    experts: ExpertManager,
+    manager: ExpertManager,
+    experts: Experts,
     dtype: str | None,
     vocabulary: int,
     report: Report,
@@ -42,7 +43,7 @@ def build_model(
             return SlicedLinear(matrix, make_layer)
         # Beside streamed experts memory is tight, and mapped pages would be the first that the system takes back.
         # Nor can a change to the file then end the process, or alter an answer unnoticed.
-        return backend.layer(original, MappedWeights(files, matrix, may_map=not experts.is_streamed), is_head)
+        return backend.layer(original, MappedWeights(files, matrix, may_map=not manager.is_streamed), is_head)
 
     for path, matrix in checkpoint.matrices.items():
         if matrix.role != "expert":
@@ -61,10 +62,10 @@ def build_model(
 
     for number, (path, names) in enumerate(checkpoint.expert_layers.items()):
         container = find(model, path)
-        experts.add(container, names)
+        manager.add(container, names)
         put(model, path, ExpertLayer(container, partial(experts.run, number)))
         for name in names:
-            if not (backend.is_lazy or experts.is_streamed):  # Metal brings in the whole of a buffer by itself
+            if not (backend.is_lazy or manager.is_streamed):  # Metal brings in the whole of a buffer by itself
                 for part in checkpoint.matrices[f"{path}.{name}"].parts.values():
                     files.touch(part)  # type: ignore[arg-type]
             finished(f"{path}.{name}")

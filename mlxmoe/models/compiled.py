@@ -11,15 +11,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxmoe.experts.activity import Activity
-from mlxmoe.kernels.interface import ForwardContext
-from mlxmoe.models.expert_layer import ExpertLayer
+from mlxmoe.models.expert_layer import ExpertLayer, is_in_lockstep
 from mlxmoe.patches import override
 
 
 class CompiledBlocks:
-    def __init__(self, model: nn.Module, activity: Activity, context: ForwardContext, may_trace_experts: bool) -> None:
-        self.is_on, self._activity, self._context = True, activity, context
-        self._may_trace_experts = may_trace_experts
+    def __init__(
+        self, model: nn.Module, activity: Activity, is_on: Callable[[], bool], may_trace_experts: bool
+    ) -> None:
+        self._is_on, self._activity, self._may_trace_experts = is_on, activity, may_trace_experts
         self._compiled: dict[int, Callable[..., Any]] = {}  # by block
         for block in _stateless_blocks(model):
             self._take_over(block)
@@ -43,7 +43,7 @@ class CompiledBlocks:
             return result, routing.experts
 
         def call(_: nn.Module, *inputs: Any, **keywords: Any) -> Any:
-            may_trace = self.is_on and self._context.is_decoding and (self._may_trace_experts or not has_experts)
+            may_trace = self._is_on() and (not has_experts or (self._may_trace_experts and not is_in_lockstep()))
             if not may_trace or keywords or not all([isinstance(each, mx.array) for each in inputs]):  # noqa: C419
                 return original(block, *inputs, **keywords)
             if key not in self._compiled:

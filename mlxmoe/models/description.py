@@ -8,17 +8,17 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxmoe.architectures.skeleton import build_skeleton
-from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import CapacityError
+from mlxmoe.experts.layers import expert_matrices
+from mlxmoe.experts.manager import memory_now
 from mlxmoe.experts.plan import make_plan
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source, peek
 from mlxmoe.kernels.backends import choose_backend
-from mlxmoe.models.footprint import examine, expert_matrices, measure, memory_now
+from mlxmoe.models.loading import survey
 from mlxmoe.models.tuning import Tuning
 from mlxmoe.options import LoadOptions
-from mlxmoe.sparsity.plan import plan_sparsity
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,20 @@ class Description:
     plan: str  # in words
 
 
-def describe(source: Source, options: LoadOptions) -> Description:
+def describe(source: Source, options: LoadOptions, ranks: int) -> Description:
     backend = choose_backend(options.backend)
-    with peek(source) as checkpoint:
-        size = sum(path.stat().st_size for path in checkpoint.files)
+    with peek(source) as stored:
+        size = sum(path.stat().st_size for path in stored.files)
     recipe, report = Recipe(options.bits, options.expert_bits), options.on_progress or (lambda _: None)
-    encodings = recipe.encodings_for(backend, checkpoint, report) or {}
-    matrices = {
-        path: replace(old, encoding=encodings.get(path, old.encoding)) for path, old in checkpoint.matrices.items()
-    }
-    anatomy = examine(checkpoint, backend, options)
-    needs = measure(checkpoint, anatomy, backend, options.dtype, matrices)
-    weights = needs.shared
-    if sparsity := plan_sparsity(replace(checkpoint, matrices=matrices), backend, options):
-        needs = replace(needs, shared=needs.shared + sparsity.nbytes)
-    if rank_count() == 1:
-        options = replace(options, **Tuning(source, options, backend).choices(options, needs, report))
+    encodings = recipe.encodings_for(backend, stored, report) or {}
+    matrices = {path: replace(old, encoding=encodings.get(path, old.encoding)) for path, old in stored.matrices.items()}
+    checkpoint = stored.having(matrices, stored.tensors)
+    found = survey(checkpoint, backend, options, report, Tuning(source, options, backend) if ranks == 1 else None)
+    anatomy, needs, options = found.anatomy, found.needs, found.options
+    weights = needs.shared - (found.sparsity.nbytes if found.sparsity else 0)
     memory = memory_now(needs.on_gpu)
     try:
-        own = replace(needs, experts=needs.experts // rank_count())
+        own = replace(needs, experts=needs.experts // ranks)
         plan = make_plan(own, options, memory)
         placement, cache, context, summary = plan.placement, plan.expert_bytes, plan.context, plan.summary
         summary = f"{summary} {plan.warning}".strip()
@@ -78,7 +73,7 @@ def describe(source: Source, options: LoadOptions) -> Description:
         sizes[str(matrix.encoding)] += matrix.nbytes
     parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
     parameters += sum(matrix.parameters for matrix in matrices.values())
-    layers = expert_matrices(checkpoint, matrices)
+    layers = expert_matrices(checkpoint)
     stacks = [
         (matrix, anatomy.experts_per_token.get(path, 0))
         for path, layer in zip(checkpoint.expert_layers, layers, strict=True)

@@ -1,14 +1,20 @@
-"""What takes the place of mlx-lm's `SwitchGLU` and `SwitchMLP`."""
+"""What takes the place of mlx-lm's `SwitchGLU` and `SwitchMLP`, and lets several calls of a model share it."""
 
-from collections.abc import Callable
+import contextvars
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from greenlet import getcurrent, greenlet
 from mlx_lm.models.switch_layers import SwitchLinear
+
+RunExperts = Callable[[mx.array, mx.array], mx.array]
 
 
 class ExpertLayer(nn.Module):
-    def __init__(self, container: nn.Module, run: Callable[[mx.array, mx.array], mx.array]) -> None:
+    def __init__(self, container: nn.Module, run: RunExperts) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._run = run
         for name, child in container.items():
@@ -17,4 +23,38 @@ class ExpertLayer(nn.Module):
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
         """x [..., D] and the chosen experts [..., k] give [..., k, D]."""
+        current: Any = getcurrent()
+        if type(current) is _Lane:
+            return current.parent.switch(_Arrival(self._run, x, indices))  # type: ignore[union-attr,no-any-return]
         return self._run(x, indices)
+
+
+class _Lane(greenlet):
+    """A coroutine, so that a model's own code can be suspended in mid-layer."""
+
+
+class _Arrival(NamedTuple):
+    run: RunExperts
+    x: mx.array
+    indices: mx.array
+
+
+def is_in_lockstep() -> bool:
+    return type(getcurrent()) is _Lane
+
+
+def in_lockstep(calls: Sequence[Callable[[], mx.array]]) -> list[mx.array]:
+    """Their results. Each waits at an expert layer for the others, and its experts then run once for all the tokens."""
+    lanes = [_Lane(call) for call in calls]
+    for lane in lanes:
+        lane.gr_context = contextvars.copy_context()
+    states = {lane: lane.switch() for lane in lanes}
+    while waiting := {lane: state for lane, state in states.items() if not lane.dead}:
+        run = next(iter(waiting.values())).run
+        here = {lane: arrival for lane, arrival in waiting.items() if arrival.run is run}
+        xs = [arrival.x.reshape(-1, arrival.x.shape[-1]) for arrival in here.values()]
+        chosen = [arrival.indices.reshape(len(x), -1) for arrival, x in zip(here.values(), xs, strict=True)]
+        y = run(mx.concatenate(xs)[None], mx.concatenate(chosen)[None])[0]
+        for (lane, arrival), own in zip(here.items(), mx.split(y, [*accumulate(map(len, xs))][:-1]), strict=True):
+            states[lane] = lane.switch(own.reshape(*arrival.indices.shape, -1))
+    return list(states.values())

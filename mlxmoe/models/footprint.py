@@ -1,7 +1,6 @@
 """Works out what a model will need, from shapes alone."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +13,8 @@ from mlxmoe import machine
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.experts.layers import Layer
-from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint, Memory
+from mlxmoe.experts.layers import Layer, expert_matrices
+from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint
 from mlxmoe.experts.pool import smallest_budget
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import first_count, trained_context
@@ -23,6 +22,7 @@ from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
+from mlxmoe.kv.batched import obstacle
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
@@ -48,6 +48,7 @@ class Anatomy:
     is_fused: bool  # runs on the native back end's fused layers
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
+    batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -55,13 +56,14 @@ def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> 
     return dtype or ("float32" if backend == "native" else checkpoint.dtype)
 
 
-def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> Anatomy:
+def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_fuse: bool) -> Anatomy:
     """Pass one token through the placeholders. Nothing is evaluated; lazy arrays know their shapes."""
     model = build_skeleton(checkpoint.config)
     model.set_dtype(mlx_type(activation_type(checkpoint, backend, options.dtype)))
     has_global_scales = any(name.endswith("global_scale") for name in checkpoint.tensors)
     has_slices = any(isinstance(matrix.encoding, Sliced) for matrix in checkpoint.matrices.values())
-    is_fused = backend == "native" and not (options.kv_bits or has_global_scales or has_slices) and can_fuse(model)
+    may_fuse = may_fuse and backend == "native" and not (options.kv_bits or has_global_scales or has_slices)
+    is_fused = may_fuse and can_fuse(model)
     experts_per_token: dict[str, int] = {}
 
     def note(path: str, x: mx.array, experts: mx.array) -> mx.array:
@@ -97,7 +99,8 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> Anato
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     if is_fused and options.dtype is None:
         per_token //= 2  # their cache has 16 bits, though their activations have 32
-    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, is_fused, windows, fuses_attention)
+    about = is_fused, windows, fuses_attention, None if is_fused else obstacle(model, caches)
+    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about)
 
 
 def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
@@ -123,21 +126,8 @@ def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:
     return caches
 
 
-def expert_matrices(checkpoint: Checkpoint, matrices: Mapping[str, Matrix] | None = None) -> list[Layer]:
-    matrices = matrices or checkpoint.matrices
-    return [[matrices[f"{path}.{name}"] for name in names] for path, names in checkpoint.expert_layers.items()]
-
-
-def measure(
-    checkpoint: Checkpoint,
-    anatomy: Anatomy,
-    backend: str,
-    dtype: str | None,
-    matrices: Mapping[str, Matrix] | None = None,
-) -> Footprint:
-    """`matrices` stands in for the checkpoint's own, to plan for a conversion that has not been made."""
-    matrices = matrices or checkpoint.matrices
-    layers = expert_matrices(checkpoint, matrices)
+def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str | None) -> Footprint:
+    matrices, layers = checkpoint.matrices, expert_matrices(checkpoint)
     on_gpu = backend == "mlx" and machine.has_gpu()
     activations = activation_type(checkpoint, backend, dtype)
 
@@ -190,7 +180,7 @@ def _on_mlx(
         gathered=gathered,
         read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
         score_bytes=LIVE_SCORES * heads * size if holds_scores else 0,
-        expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
+        expanded_key_bytes=2 * heads * latent * size if attends and first_count(config, "kv_lora_rank") else 0,
     )
 
 
@@ -198,8 +188,3 @@ def _gathered_bytes(layer: Layer) -> int:
     """A prefill copies a layer's quantized experts out of a large pool."""
     share = min(1, GATHER_BYTES / layer[-1].nbytes)
     return int(share * sum(matrix.nbytes for matrix in layer if matrix.encoding.is_quantized))
-
-
-def memory_now(on_gpu: bool) -> Memory:
-    working_set = machine.working_set_room() if on_gpu else None
-    return Memory(machine.available_memory(on_gpu), machine.memory_in_use()[0], working_set)

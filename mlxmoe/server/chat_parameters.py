@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from transformers import PreTrainedTokenizerBase
 
 from mlxmoe.server.messages import Message
-from mlxmoe.server.parameters import Parameters
+from mlxmoe.server.parameters import Parameters, in_range_of
 
 # These would steer transformers instead of reaching the template; `chat_template` would even replace it.
 RESERVED = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
@@ -41,9 +41,9 @@ class ChatParameters(Parameters):
     }
 
     messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = in_range_of("max_tokens")
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = in_range_of("logprobs", 0)
     tools: list[Annotated[dict[str, Any], AfterValidator(_function_tool)]] = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True

@@ -1,10 +1,12 @@
 """The parameters that both kinds of completion take, and how a body is checked against them."""
 
+import math
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
+from mlxmoe.options import GenerationOptions
 from mlxmoe.server.api_errors import APIError, unsupported
 
 MAX_CHOICES = 128  # of one request
@@ -26,6 +28,12 @@ Stops = Annotated[
 ]
 
 
+def in_range_of(option: str, default: Any = None, **own: Any) -> Any:
+    """A field with the range of one of the engine's options, but for the bounds that the protocol has of its `own`."""
+    bounds: dict[str, Any] = {name: n for name, n in GenerationOptions.rules()[option].bounds.items() if n < math.inf}
+    return Field(default, **bounds | own)
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
@@ -45,16 +53,16 @@ class Parameters(Strict):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field([], max_length=MAX_STOPS)
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: int | None = in_range_of("max_tokens")
+    temperature: float | None = in_range_of("temperature", le=2)
+    top_p: float | None = in_range_of("top_p")
+    presence_penalty: float | None = in_range_of("presence_penalty")
+    frequency_penalty: float | None = in_range_of("frequency_penalty")
     # Beyond OpenAI's.
-    min_tokens: int | None = Field(None, ge=0)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
+    min_tokens: int | None = in_range_of("min_tokens")
+    top_k: int | None = in_range_of("top_k", ge=-1)
+    min_p: float | None = in_range_of("min_p")
+    repetition_penalty: float | None = in_range_of("repetition_penalty")
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

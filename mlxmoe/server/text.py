@@ -6,13 +6,13 @@ from contextlib import closing
 from itertools import product
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from mlxmoe.options import is_whole
 from mlxmoe.server.api_errors import APIError, unsupported
 from mlxmoe.server.job import Delta, Deltas, Job, Json
 from mlxmoe.server.logprobs import score
-from mlxmoe.server.parameters import MAX_CHOICES, Parameters
+from mlxmoe.server.parameters import MAX_CHOICES, Parameters, in_range_of
 from mlxmoe.server.served import Chunks, Served
 from mlxmoe.text.detokenizer import decode
 
@@ -36,7 +36,7 @@ class TextParameters(Parameters):
 
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = in_range_of("logprobs")
 
     def options(self, choice: int) -> dict[str, Any]:
         usual = max(16, self.min_tokens or 0)  # as at OpenAI; a base model never ends its turn

@@ -1,6 +1,7 @@
 """Makes a loaded model's decode steps follow a plan."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import mlx.nn as nn
 
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.interface import Backend, ForwardContext
+from mlxmoe.kv.batched import by_sequence
 from mlxmoe.sparsity.folder import of_another_model
 from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.kernels import Indices, Kernels
@@ -16,6 +18,7 @@ from mlxmoe.sparsity.layout import are_alike, mark_of
 from mlxmoe.sparsity.mlx_kernels import MlxKernels
 from mlxmoe.sparsity.plan import SparsityPlan
 
+# From a layer's number and its first norm's output, each decoding sequence's key/value groups, or None for all.
 ChooseHeads = Callable[[int, Host], Host | None]
 
 
@@ -48,7 +51,15 @@ def _kernels_of(backend: Any) -> Kernels:
 def _attend(
     kernels: Kernels, choose: Callable[[mx.array], Indices], context: ForwardContext, call: Attention
 ) -> mx.array:
-    return kernels.attend(call, choose(call.x)) if context.is_decoding else call.dense()
+    if not context.is_decoding:
+        return call.dense()
+    groups, outputs = choose(call.x), []
+    for row, (q, k, v, cache, mask) in enumerate(
+        by_sequence(call.queries, call.keys, call.values, call.cache, call.mask)
+    ):
+        own = replace(call, queries=q, keys=k, values=v, cache=cache, mask=mask)
+        outputs.append(kernels.attend(own, groups[row : row + 1]))
+    return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
 
 def _skip_neurons(plan: SparsityPlan, number: int, layer: Any, kernels: Kernels, context: ForwardContext) -> None:

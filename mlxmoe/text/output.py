@@ -1,7 +1,8 @@
 """Turns a reply's tokens into its text, and decides where it ends."""
 
-from collections.abc import Collection
-from typing import Literal
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -23,7 +24,8 @@ class OutputProcessor:
             decode(tokenizer, prompt.tokens[-16:]), tokenizer.think_start, tokenizer.think_end
         )
 
-    def chunk(self, token: int, stats: Stats) -> Chunk:
+    def chunk(self, token: int, stats: Stats, scores: Sequence[Any] | None) -> Chunk:
+        """`scores` are arrays: the token's log-probability, the likeliest tokens, and theirs."""
         count = stats.generated_tokens
         if token in self._ends:
             text, stopped = "", True
@@ -34,4 +36,9 @@ class OutputProcessor:
         reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if count == self._limit else None
         text += self._stops.flush() if reason else ""
         parts = self._reasoning.add(text, is_last=reason is not None)
-        return Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
+        chunk = Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
+        if scores is None:
+            return chunk
+        logprob, likeliest, logprobs = (part.tolist() for part in scores)
+        top = sorted(zip(likeliest, logprobs, strict=True), key=lambda pair: -pair[1])
+        return replace(chunk, logprob=logprob[0], top_logprobs=tuple(top))

@@ -8,7 +8,6 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
-from mlxmoe.kv.prefix_cache import common_length
 from mlxmoe.options import GenerationOptions, is_whole
 from mlxmoe.text.chat_template import lay_out
 
@@ -30,6 +29,10 @@ class Prompt:
     settled: int
     stops: tuple[str, ...] = ()
     ends: tuple[int, ...] = ()  # the stops that are a token of their own
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def token_ids(ids: Any, vocabulary: int) -> list[int]:

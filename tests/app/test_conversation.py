@@ -204,14 +204,14 @@ async def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt
             await user.say(letter * 40)
         assert "the model no longer sees the oldest 2 turns; the system prompt stays" in user.prose
         model = user.session.model
-        seen = model.tokenizer.decode(model._engine.prefixes.caches[0].tokens)
+        seen = model.tokenizer.decode(model._runner.kv.prefixes.caches[0].tokens)
         assert seen.startswith("<s><|system|>RULES<|end|><|user|>CCCC")
         assert model.stats().cached_tokens > 80
         await user.say("F" * 400)
         assert "leaves no room for a reply" in user.prose
         await user.say("G")
         assert user.contents[-2:] == ["G", "Okay."]
-        assert "EEEE" in model.tokenizer.decode(model._engine.prefixes.caches[0].tokens)
+        assert "EEEE" in model.tokenizer.decode(model._runner.kv.prefixes.caches[0].tokens)
         assert user.contents[0] == "A" * 40
 
 

@@ -12,6 +12,7 @@ from mlxmoe.bench import suite
 from mlxmoe.bench.texts import PASSAGE
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
+from tests.support.passes import record_passes, steps
 from tests.support.running import needs_native
 
 # Logs its arguments, and answers as llama-bench does: faster in each call, so that a median shows.
@@ -86,11 +87,10 @@ def test_a_sweep_beside_mlx_lm(run, olmoe, home, tmp_path, in_this_process):
 
 
 def test_a_batch_beside_its_peers(run, olmoe, tmp_path, llama_bench, in_this_process, monkeypatch):
-    lengths, step = [], mlxmoe.Model._step
-    monkeypatch.setattr(mlxmoe.Model, "_step", lambda *a: lengths.append(list(map(len, a[2]))) or step(*a))
+    passes = record_passes(monkeypatch)
     line = ["bench", "--batch-size", 3, "--random", 9, "-m", 2, "--depth", 5, "--json"]
     runs = json.loads(run(*line, "--model", olmoe, "--mlx-lm")[1])["runs"]
-    assert lengths == [[5, 5, 5], [6, 6, 6], [7, 7, 7]]  # the first is not timed
+    assert steps(passes)[-3:] == [[5, 5, 5], [6, 6, 6], [7, 7, 7]]  # the first is not timed
     assert [each["median"]["decoded_tokens"] for each in runs] == [6, 6]
 
     gguf = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx"))

@@ -23,7 +23,7 @@ def loaded(folder, **options):
     """The options that a load ends up with, and what it says."""
     reports = []
     with mlxmoe.load(folder, on_progress=reports.append, **options) as model:
-        return model._engine.network._options, " ".join(report.message for report in reports)
+        return model._runner.model.options, " ".join(report.message for report in reports)
 
 
 def save(folder, placement, chosen):
@@ -65,8 +65,8 @@ def test_a_model_switches_its_options_in_mid_reply(olmoe):
     with mlxmoe.load(olmoe, cache=6 * one, dtype="float32") as model:
         expected, seen = mlxmoe.generate(model, "Hi", max_tokens=5, min_tokens=5), []
         for change, chunk in zip(changes, mlxmoe.stream_generate(model, "Hi", max_tokens=5, min_tokens=5), strict=True):
-            model._reconfigure(change)
-            readers = model._engine.network.experts.store.cache.reader._count
+            model._thread.call(model._runner.reconfigure, change)
+            readers = model._runner.model.manager.store.cache.reader._count
             seen.append((chunk.text, readers, model.stats().direct_io, model.stats().expert_bytes // one))
     assert "".join(text for text, *_ in seen) == expected
     assert [each[1:] for each in seen] == [(1, False, 6), (8, True, 6), (8, False, 2), (8, False, 6), (8, False, 6)]

@@ -56,10 +56,10 @@ def test_other_layouts_are_read_in_with_a_hint(tmp_path, layout):
 def test_the_mlx_back_end_reads_nothing_back_between_layers(olmoe, aligned, tmp_path, quantized, tokens):
     def trace(experts):
         with mlxmoe.load(aligned if quantized else olmoe, backend="mlx", experts=experts) as model:
-            network = model._engine.network
+            loaded = model._runner.model
 
             def whole_pass(ids):
-                return network.run(ids, network.new_caches(), logits=True, stop_on=()).logits
+                return loaded.decoder([ids], [loaded.make_cache()])
 
             # MLX refuses to evaluate anything that depends on the input of a function that it is exporting.
             model._thread.call(lambda: mx.export_function(str(tmp_path / "graph"), whole_pass, mx.arange(tokens)))

@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.engine.entries import split_entry
-from mlxmoe.engine.runner import Network
+from mlxmoe.api import client_of, split_entry
+from mlxmoe.bench.ours import decode_together
+from mlxmoe.engine.runner import Batch
 from mlxmoe.engine.scheduler import MOST_UNREAD
+from mlxmoe.kernels.dtypes import to_host
+from mlxmoe.kv.cache import leaves
 from tests.support import tiny
-from tests.support.families import MAIN, OTHERS
+from tests.support.families import DENSE, MAIN, OTHERS
+from tests.support.passes import prefills, record_passes, steps
 from tests.support.running import BACKENDS, every_backend, refuses, smallest_cache
 
 # Shorter and longer than the tiny sliding windows, and ending at different times.
@@ -20,42 +24,99 @@ ENTRIES = [
 ]
 
 
+# Beyond the windows and attention blocks, and not in step with them.
+RAGGED = [*ENTRIES, {"prompt": (tiny.IDS * 2)[:47], "max_tokens": 6, "min_tokens": 6}]
+BLOCKS = dict(
+    use_sparse_attention=True, sparse_index_dim=16, sparse_num_index_heads=2, sparse_topk_blocks=3, sparse_block_size=4,
+    sparse_init_block=0, sparse_local_block=1, sparse_attention_freq=[0, 1],
+)  # fmt: skip
+CHANGES = {
+    "granitemoehybrid": {"mamba_expand": 1},  # which only transformers reads
+    "minimax_m3_vl": {"text_config": OTHERS["minimax_m3_vl"]["text_config"] | {"sparse_attention_config": BLOCKS}},
+}
+TAKE_TURNS = {"deepseek_v32", "deepseek_v41", "glm_moe_dsa", "hunyuan", "llama4", "minimax_m3_vl"}
+
+
 def alone(model, entry):
-    return list(mlxmoe.stream_generate(model, **entry))
+    return mlxmoe.batch_generate(model, [entry], details=True)[0]
 
 
 def together(model, entries):
-    outcomes = dict(model._gather([model._request(*split_entry(entry, {})) for entry in entries]))
-    return [outcomes[number] for number in range(len(entries))]
+    return mlxmoe.batch_generate(model, entries, details=True)
 
 
 def tokens(replies):
-    return [[chunk.token for chunk in reply] for reply in replies]
+    return [reply.tokens for reply in replies]
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Each pass: how many tokens it prefilled, or the lengths of the sequences that it decoded."""
-    seen, run, step = [], Network.run, Network.step
-    monkeypatch.setattr(Network, "run", lambda self, ids, *more: seen.append(len(ids)) or run(self, ids, *more))
-    monkeypatch.setattr(Network, "step", lambda *a: seen.append(list(map(len, a[2]))) or step(*a))
-    return seen
+    return record_passes(monkeypatch)
 
 
-def steps(passes):
-    return [each for each in passes if isinstance(each, list)]
-
-
-@pytest.mark.parametrize("family", [name for name in (*MAIN, *OTHERS) if name != "muse_spark"])
+@pytest.mark.parametrize("family", [name for name in (*MAIN, *OTHERS, *DENSE, "opt") if name != "muse_spark"])
 def test_each_prompt_gets_the_tokens_that_it_gets_alone(tmp_path, family):
-    changes = {"mamba_expand": 1} if family == "granitemoehybrid" else {}  # which only transformers reads
-    folder, entries = tiny.write_model(tmp_path, family, **changes), [entry | {"logprobs": 0} for entry in ENTRIES]
-    for backend in BACKENDS if family in MAIN else ["mlx"]:
-        with mlxmoe.load(folder, backend=backend, dtype="float32", batch_size=3, threads=1) as model:
+    folder = tiny.write_model(tmp_path, family, **CHANGES.get(family, {}))
+    entries, reports = [entry | {"logprobs": 0} for entry in RAGGED], []
+    for backend in BACKENDS if family in (*MAIN, *TAKE_TURNS) else ["mlx"]:
+        options = {"dtype": "float32", "batch_size": 4, "threads": 1, "on_progress": reports.append}
+        with mlxmoe.load(folder, backend=backend, **options) as model:
             batched, expected = together(model, entries), [alone(model, entry) for entry in entries]
         assert tokens(batched) == tokens(expected)
-        scores = [[chunk.logprob for reply in replies for chunk in reply] for replies in (batched, expected)]
-        np.testing.assert_allclose(*scores, atol=1e-3)
+        scores = [np.concatenate([reply.logprobs for reply in replies]) for replies in (batched, expected)]
+        np.testing.assert_allclose(*scores, atol=1e-4, equal_nan=False)
+    assert any("take turns" in report.message for report in reports) == (family in TAKE_TURNS)
+
+
+@every_backend
+@pytest.mark.parametrize("family", ["olmoe", "qwen3_next", "gpt_oss"])
+def test_one_pass_takes_any_number_of_tokens_for_each_sequence(tmp_path, family, backend):
+    rounds = [[tiny.IDS[:9], [7], [8], tiny.IDS[3:6]], [[5], tiny.IDS[:12], [6], [9]], [[1, 2], [3, 4], [5, 6], [7]]]
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend=backend, dtype="float32") as model:
+        shared, own = ([model.new_cache() for _ in range(4)] for _ in range(2))
+        for ids in rounds:
+            found = model._thread.call(model._runner.forward, Batch(shared, ids, True, ())).logits
+            tiny.assert_close(np.array(found), np.concatenate(list(map(model.forward, ids, own))))
+
+
+@every_backend
+@pytest.mark.parametrize("family", ["olmoe", "qwen3_next", "deepseek_v32"])
+def test_prompts_that_arrive_together_read_each_expert_once(tmp_path, family, backend, passes):
+    folder = tiny.write_model(tmp_path, family)
+    size = smallest_cache(folder, backend=backend)
+    with mlxmoe.load(folder, backend=backend, cache=size, prefetch=False) as model:
+        together(model, [{"prompt": tiny.IDS[n : 20 + 2 * n], "max_tokens": 1} for n in range(8)])
+        assert prefills(passes) == [list(range(19, 27))]
+        assert model.stats().bytes_read <= 2 * 16 * size  # two passes, through 2 layers of 8
+
+
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "qwen3_next"])
+def test_joining_and_leaving_copies_no_other_cache(tmp_path, family):
+    def places(cache):
+        return [to_host(leaf.keys).ctypes.data for leaf in leaves(cache.layers) if hasattr(leaf, "keys")]
+
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend="mlx", dtype="float32") as model:
+        first, *others = caches = [model.new_cache() for _ in range(3)]
+        for cache, length in zip(caches, (30, 5, 9), strict=True):
+            model.prefill(tiny.IDS[:length], cache)
+        seen = []
+        for company in (others[:1], others, others[1:], []):
+            decode_together(model, [7] * (1 + len(company)), [first, *company])
+            seen.append(model._thread.call(places, first))
+        assert seen[0]
+        assert seen == [seen[0]] * 4
+
+
+def test_a_kept_prefix_does_not_hold_the_batchs_recurrent_state(tmp_path):
+    held = []
+    folder = tiny.write_model(tmp_path, "qwen3_next", linear_key_head_dim=64, linear_value_head_dim=64)
+    for count in (1, 16):
+        with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+            before = mx.get_active_memory()
+            together(model, [{"prompt": [7 + n, 9], "max_tokens": 3, "min_tokens": 3} for n in range(count)])
+            model._thread.call(mx.synchronize)
+            held.append(mx.get_active_memory() - before)
+    assert held[1] < 1.5 * held[0]
 
 
 @every_backend
@@ -63,7 +124,7 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(tmp_path, family):
 def test_each_has_its_own_stops_and_seed(olmoe, backend, placement):
     options = {"cache": smallest_cache(olmoe, backend=backend)} if placement == "smallest" else {}
     with mlxmoe.load(olmoe, backend=backend, dtype="float32", **options) as model:
-        plain = alone(model, {"prompt": "Hello", "max_tokens": 9})
+        plain = list(mlxmoe.stream_generate(model, "Hello", max_tokens=9))
         own = [{}, {"stop": [plain[3].token]}, {"stop": plain[5].text or plain[6].text}]
         own += [{"temperature": 1.0, "seed": 1}, {"temperature": 1.0, "seed": 2}, {"system": "Be brief"}]
         expected = [mlxmoe.generate(model, "Hello", max_tokens=9, **each) for each in own]
@@ -88,7 +149,7 @@ def test_a_finished_reply_leaves_and_a_waiting_one_joins(olmoe, backend, passes)
         replies = together(
             model, [{"prompt": [7 + n, 9], "max_tokens": c, "min_tokens": c} for n, c in enumerate(counts)]
         )
-    assert [reply[-1].stats.generated_tokens for reply in replies] == counts
+    assert [reply.stats.generated_tokens for reply in replies] == counts
     assert [len(lengths) for lengths in steps(passes)].count(2) == 9
     assert len(steps(passes)) == 30
 
@@ -101,7 +162,7 @@ def test_a_step_reads_each_expert_once(olmoe, backend):
         for number, cache in enumerate(caches):
             model.prefill([10 + number], cache)
         before = model.stats()
-        model._step(range(100, 132), caches)
+        decode_together(model, range(100, 132), caches)
         after = model.stats()
     assert 8 < after.expert_misses - before.expert_misses <= 16  # of 2 layers of 8, for 128 choices
     assert after.bytes_read - before.bytes_read <= 16 * size
@@ -119,10 +180,10 @@ def test_a_long_prefill_stalls_neither_a_reply_nor_a_short_prompt(model, passes)
     expected = tokens(alone(model, entry) for entry in entries)
     passes.clear()
     assert tokens(together(model, entries)) == expected
-    slices = [place for place, each in enumerate(passes) if each == 128]
+    slices = [place for place, each in enumerate(passes) if sum(each.added) == 128]
     assert len(slices) == 10
     assert min(np.diff(slices)) > 1
-    assert passes.index(len(short["prompt"]) - 1) < slices[2]
+    assert passes[slices[0]].added[1] == len(short["prompt"]) - 1
 
 
 def test_a_reply_that_nobody_reads_rests_and_makes_way(olmoe):
@@ -131,26 +192,27 @@ def test_a_reply_that_nobody_reads_rests_and_makes_way(olmoe):
         expected = alone(model, entry)
         unread = mlxmoe.stream_generate(model, **entry)
         first = next(unread)
-        assert len(alone(model, entry | {"prompt": [8]})) == 150
-        assert model._desk._batch._replies[0].remaining == 150 - 1 - MOST_UNREAD
-        assert tokens([[first, *unread]]) == tokens([expected])
+        assert len(alone(model, entry | {"prompt": [8]}).tokens) == 150
+        assert len(model._engine.scheduler.sequences[0].tokens) == 2 + MOST_UNREAD
+        assert [chunk.token for chunk in (first, *unread)] == expected.tokens
 
 
 @every_backend
-def test_the_batch_keeps_within_the_plan(olmoe, backend, passes):
+def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
+    held = []
     entries = [{"prompt": tiny.IDS[n:] * 5, "max_tokens": 320, "min_tokens": 320} for n in range(3)]
     entries = [entry | {"temperature": 0.5, "seed": 3} for entry in entries]
     with mlxmoe.load(olmoe, backend=backend, dtype="float32", threads=1) as model:
         expected = tokens(together(model, entries))
         assert max(map(len, steps(passes))) == 3
-        passes.clear()
-        experts = model._engine.network.experts
+        experts = model._runner.model.manager
         experts.plan = replace(experts.plan, kv_tokens=1400)
+        passes = record_passes(monkeypatch, lambda: held.append(model.stats().kv_bytes))
         replies = together(model, entries)
     assert tokens(replies) == expected
     assert max(map(len, steps(passes))) == 2
-    assert max(chunk.stats.kv_bytes for reply in replies for chunk in reply) <= 1400 * experts.plan.kv_per_token * 1.1
-    assert sum(each for each in passes if isinstance(each, int)) > 700  # one gave way, and was computed again
+    assert max(held) <= 1400 * experts.plan.kv_per_token * 1.1
+    assert sum(map(sum, prefills(passes))) > 700  # one gave way, and was computed again
 
 
 @every_backend
@@ -166,11 +228,11 @@ def test_several_conversations_keep_their_prefixes(tmp_path, family, backend):
         firsts = [alone(model, {"prompt": chats[0], "max_tokens": 6})]
         firsts += together(model, [{"prompt": chat, "max_tokens": 6} for chat in chats[1:]])
         seconds = [alone(model, {"prompt": chat, "max_tokens": 6}) for chat in later]
-        assert len(model._engine.prefixes.caches) == 3
+        assert len(model._runner.kv.prefixes.caches) == 3
     assert tokens(seconds) == tokens(expected)
-    assert (firsts[1][0].stats.cached_tokens > 100) == (family == "olmoe")  # a recurrent state cannot be cut
+    assert (firsts[1].stats.cached_tokens > 100) == (family == "olmoe")  # a recurrent state cannot be cut
     for first, second in zip(firsts, seconds, strict=True):
-        assert second[0].stats.cached_tokens >= first[0].stats.prompt_tokens - 1
+        assert second.stats.cached_tokens >= first.stats.prompt_tokens - 1
 
 
 @every_backend
@@ -183,19 +245,36 @@ def test_one_replys_failure_or_cancelling_spares_the_others(tmp_path, backend):
     cancel.set()
     with mlxmoe.load(tiny.write_model(tmp_path, relayout=poisoned), backend=backend, dtype="float32") as model:
         good = [entry | {"stop": [3]} for entry in ENTRIES[:2]]
-        bad, cancelled, *rest = together(model, [{"prompt": [9, 3]}, {"prompt": [9], "cancel": cancel}, *good])
-        assert ("not a number" in str(bad), cancelled) == (True, [])
+        broken = {"prompt": [9], "logits_processors": [lambda *_: 1 / 0]}
+        entries, client = [{"prompt": [9, 3]}, {"prompt": [9], "cancel": cancel}, broken, *good], client_of(model)
+        outcomes = client.gather(enumerate(client.request(*split_entry(entry, {})) for entry in entries))
+        bad, cancelled, raised, *rest = dict(sorted(outcomes)).values()
+        assert "not a number" in str(bad)
+        assert isinstance(raised, ZeroDivisionError)
+        assert (cancelled.text, cancelled.finish_reason, cancelled.stats.generated_tokens) == ("", None, 0)
         assert tokens(rest) == tokens(alone(model, entry) for entry in good)
 
 
-def test_a_model_that_cannot_share_passes_says_so(tmp_path):
+@every_backend
+def test_quantized_caches_share_passes(tmp_path, backend):
     reports = []
     folder = tiny.write_model(tmp_path, head_dim=32)
-    with mlxmoe.load(folder, kv_bits=8, dtype="float32", on_progress=reports.append) as model:
+    with mlxmoe.load(folder, backend=backend, kv_bits=8, dtype="float32", on_progress=reports.append) as model:
         assert tokens(together(model, ENTRIES)) == tokens(alone(model, entry) for entry in ENTRIES)
-    (warning,) = [report.message for report in reports if report.stage == "warning"]
-    assert "take turns" in warning
-    assert "kv_bits" in warning
+    assert [report for report in reports if report.stage == "warning"] == []
+
+
+@every_backend
+def test_details_are_what_a_stream_gives(olmoe, backend):
+    with mlxmoe.load(olmoe, backend=backend, dtype="float32") as model:
+        chunks = list(mlxmoe.stream_generate(model, "Hello", max_tokens=6, min_tokens=6, logprobs=2))
+        entries = [{"prompt": "Hello", "min_tokens": 6, "logprobs": 2}, {"prompt": "Hello", "stop": chunks[0].token}]
+        long, short = mlxmoe.batch_generate(model, entries, max_tokens=6, details=True)
+    assert (long.text, long.tokens) == ("".join(each.text for each in chunks), [each.token for each in chunks])
+    assert long.logprobs == pytest.approx([each.logprob for each in chunks], abs=1e-4)
+    np.testing.assert_allclose(long.top_logprobs, [each.top_logprobs for each in chunks], atol=1e-4)
+    assert (long.finish_reason, long.stats.generated_tokens) == ("length", 6)
+    assert (short.finish_reason, short.stats.generated_tokens, short.text, short.logprobs) == ("stop", 1, "", None)
 
 
 def test_bad_entries_are_named_before_any_work(model, passes):
@@ -211,13 +290,13 @@ def test_bad_entries_are_named_before_any_work(model, passes):
 def test_logprobs_and_penalties(olmoe, backend):
     with mlxmoe.load(olmoe, backend=backend, dtype="float32") as model:
         options = {"presence_penalty": 0.7, "frequency_penalty": -1.1, "repetition_penalty": 1.0, "logprobs": 3}
-        chunks = alone(model, {"prompt": tiny.IDS, "max_tokens": 30} | options)
+        chunks = list(mlxmoe.stream_generate(model, tiny.IDS, max_tokens=30, **options))
         picked = [chunk.token for chunk in chunks]
         logits = np.array(model.forward(tiny.IDS + picked, model.new_cache()))[len(tiny.IDS) - 1 :]
-        assert alone(model, {"prompt": tiny.IDS, "max_tokens": 1})[0].logprob is None
-        (penalized,) = alone(model, {"prompt": tiny.IDS, "max_tokens": 1, "logprobs": 3, "repetition_penalty": 9.0})
+        assert alone(model, {"prompt": tiny.IDS, "max_tokens": 1}).logprobs is None
+        penalized = alone(model, {"prompt": tiny.IDS, "max_tokens": 1, "logprobs": 3, "repetition_penalty": 9.0})
     assert len(set(picked)) < len(picked)
-    np.testing.assert_allclose(penalized.top_logprobs, chunks[0].top_logprobs, atol=1e-4)
+    np.testing.assert_allclose(penalized.top_logprobs[0], chunks[0].top_logprobs, atol=1e-4)
     for place, chunk in enumerate(chunks):
         counts, row = np.bincount(picked[:place], minlength=320), logits[place]
         assert chunk.token == (row + 1.1 * counts - 0.7 * (counts > 0)).argmax()

@@ -14,7 +14,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
 import mlxmoe
-from mlxmoe.engine.host_sampling import HostSampler
+from mlxmoe.engine.sampler import _HostDraw
 from mlxmoe.experts.plan import CHUNK
 from mlxmoe.options import GenerationOptions
 from tests.support import tiny
@@ -105,8 +105,8 @@ def test_the_host_keeps_the_tokens_that_mlx_lms_filters_keep(spread):
         kept = mx.array(logits - np.log(np.exp(logits).sum()))[None]
         kept = apply_top_p(kept, top_p) if top_p < 1 else kept
         kept = apply_top_k(apply_min_p(kept, min_p) if min_p else kept, top_k)
-        sampler = HostSampler(GenerationOptions(top_p=top_p, top_k=top_k, min_p=min_p), [], [])
-        assert sorted(sampler._allowed(logits - logits.max())) == np.flatnonzero(np.isfinite(kept[0])).tolist()
+        sampler = _HostDraw(GenerationOptions(top_p=top_p, top_k=top_k, min_p=min_p))
+        assert sorted(sampler.allowed(logits - logits.max())) == np.flatnonzero(np.isfinite(kept[0])).tolist()
 
 
 def test_repetition_penalty(each_samplers_model):

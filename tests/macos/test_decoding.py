@@ -8,8 +8,8 @@ import mlx.core as mx
 import pytest
 
 import mlxmoe
+from mlxmoe.engine import submission
 from mlxmoe.experts import keep_awake
-from mlxmoe.models import submission
 from tests.support import tiny
 from tests.support.device import watching
 from tests.support.running import smallest_cache, until

@@ -196,7 +196,7 @@ def test_freed_buffers_stay_within_the_plan(mac, tmp_path, monkeypatch):
         for length in range(300, 1200, 150):
             model.forward((tiny.IDS * 30)[:length], model.new_cache())
         mx.eval(mx.ones(1 << 10))  # MLX trims them as it allocates
-        plan = model._engine.plan
+        plan = model._runner.plan
         assert 0 < mx.get_cache_memory() <= plan.needs.freed_buffers + 4096 < plan.working_bytes
 
 
@@ -207,7 +207,7 @@ def test_no_pool_exceeds_the_longest_buffer(mac, tmp_path, slots, most):
     mac.max_buffer_length = most * one * 2 // 3  # gate and up share a buffer
     with mlxmoe.load(folder, experts="streamed", cache=slots * one) as model:
         tiny.assert_close(tiny.logits_of(model), expected)
-        pools = set(model._engine.network.experts.store.cache.pools)
+        pools = set(model._runner.model.manager.store.cache.pools)
         assert min(slots, 4 * most) - len(pools) < sum(pool.slots for pool in pools) <= slots
 
 

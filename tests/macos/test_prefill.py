@@ -90,7 +90,7 @@ def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
         *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1)
         cache = model.new_cache()
         model.prefill(LONG[:300], cache)
-        assert model._engine.size_of(cache) < 500
+        assert model._runner.kv.size_of(cache) < 500
     assert last.stats.cached_tokens >= 299
 
 
@@ -137,7 +137,7 @@ def test_a_chunk_always_fits_in_the_plan():
 )
 def test_scores_are_counted_where_metal_does_not_fuse_attention(mac, tmp_path, family, changes, holds_scores):
     with mlxmoe.load(tiny.write_model(tmp_path, family, **changes)) as model:
-        assert (model._engine.plan.needs.score_bytes > 0) == holds_scores
+        assert (model._runner.plan.needs.score_bytes > 0) == holds_scores
 
 
 @pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "deepseek_v3"])
@@ -153,4 +153,4 @@ def test_the_plan_holds_a_prefills_scores(mac, tmp_path, family):
     with mlxmoe.load(folder) as model:
         mx.reset_peak_memory()
         model.prefill(LONG, model.new_cache())
-        assert 10**7 < mx.get_peak_memory() - before + model._engine.plan.needs.freed_buffers < 0.9 * 98e6
+        assert 10**7 < mx.get_peak_memory() - before + model._runner.plan.needs.freed_buffers < 0.9 * 98e6

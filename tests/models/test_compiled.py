@@ -33,15 +33,17 @@ def decoded(model):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("family", QUICK + SLOW)
-def test_compiling_changes_nothing(tmp_path, family):
+def test_compiling_changes_nothing(tmp_path, monkeypatch, family):
     if family == "muse_spark" and not mx.metal.is_available():
         pytest.skip("mlx-lm runs it only on Metal")
     changes = {"mamba_expand": 1} if family == "granitemoehybrid" else {}  # or transformers refuses its tokenizer
     folder, results = tiny.write_model(tmp_path, family, **changes), []
+    compiled, compile = [], mx.compile
+    monkeypatch.setattr(mx, "compile", lambda f, **more: compiled.append(f.__name__) or compile(f, **more))
     for is_on in (False, True):
         with mlxmoe.load(folder, backend="mlx", compile=is_on) as model:
             results.append(decoded(model))
-            assert bool(model._engine.network._compiled._compiled) == is_on
+            assert ("with_routing" in compiled) == is_on
     tiny.assert_same(results[1][0], results[0][0])
     assert results[1][1:] == results[0][1:]
 

@@ -38,7 +38,7 @@ LONG = np.random.default_rng(2).integers(VOCABULARY, size=1400).tolist()
 
 
 def is_fused(model):
-    return type(model._engine.network._model).__name__ == "FusedDecoder"
+    return type(model._runner.model.decoder).__name__ == "FusedDecoder"
 
 
 @pytest.mark.parametrize(("family", "changes"), FUSED + GENERAL)
@@ -66,7 +66,7 @@ def test_a_token_does_not_depend_on_chunks_threads_or_placement(tmp_path):
             cache = model.new_cache()
             for part in np.split(np.array(LONG[:-1]), cuts):
                 model.prefill(part.tolist(), cache)
-            return np.array(model.forward(LONG[-1:], cache)), model._engine.plan.chunk
+            return np.array(model.forward(LONG[-1:], cache)), model._runner.plan.chunk
 
     expected, _ = last_logits([])
     np.testing.assert_array_equal(last_logits([1, 2, 5, 255, 256, 257, 1398], threads=5)[0], expected)

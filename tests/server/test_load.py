@@ -13,45 +13,42 @@ import psutil
 import pytest
 
 import mlxmoe
-from mlxmoe.engine.engine import Decoding
-from mlxmoe.engine.scheduler import Batch
-from mlxmoe.engine.sequence import Reply
+from mlxmoe.engine.engine import Engine
 from mlxmoe.server import exchange, listening
+from tests.support.passes import record_passes, steps
 from tests.support.serving import CHAT, said, serving, serving_apart, until
 
 ENDLESS = {"messages": said("Hi"), "min_tokens": 2000}
 
 
 @pytest.fixture
-def gathering(monkeypatch):
+def gathering(server, monkeypatch):
     """Call it with a number, and the engine computes nothing until it has that many replies in hand."""
-    advance = Batch.advance
+    engine = server.model._engine
 
     def wait_for(count):
-        def gated(batch):
-            batch._tidy()
-            if sum(reply.asked > 0 for reply in batch._replies) < count:
+        def gated():
+            if sum(each.asked > 0 and not each.stop_on[0].is_set() for each in engine.scheduler.sequences) < count:
                 return False
-            monkeypatch.setattr(Batch, "advance", advance)
-            return advance(batch)
+            engine.thread.step = engine.step
+            return True
 
-        monkeypatch.setattr(Batch, "advance", gated)
+        monkeypatch.setattr(engine.thread, "step", gated)
 
     return wait_for
 
 
 def test_requests_join_one_batch(server, gathering, monkeypatch):
-    sizes, step = [], Decoding.step
-    monkeypatch.setattr(Decoding, "step", lambda self, replies: (sizes.append(len(replies)), step(self, replies)))
+    passes = record_passes(monkeypatch)
     gathering(6)
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(lambda text: server.chat(text, max_tokens=30, extra_body={"min_tokens": 30}), "abcdef"))
-    assert max(sizes) == 6
+    assert max(map(len, steps(passes))) == 6
 
 
 def test_a_long_prefill_does_not_stall_the_others(server, gathering, monkeypatch):
-    order, accept = [], Reply.accept
-    monkeypatch.setattr(Reply, "accept", lambda self, *rest: (order.append(len(self.tokens)), accept(self, *rest))[1])
+    order, accept = [], Engine._accept
+    monkeypatch.setattr(Engine, "_accept", lambda *call: order.append(len(call[1].tokens)) or accept(*call))
     gathering(2)
     long = server.complete([9] * 1900, max_tokens=1, stream=True)
     server.until_busy_with(1)
@@ -82,17 +79,15 @@ def test_a_waiting_stream_is_kept_alive(server, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_work(server, monkeypatch, stream):
-    reached, resume, steps, step = threading.Event(), threading.Event(), [], Decoding.step
+    reached, resume = threading.Event(), threading.Event()
 
-    def stop_at_the_third(self, replies):
-        step(self, replies)
-        steps.append(len(replies))
-        if len(steps) == 3:
+    def stop_at_the_third():
+        if len(steps(passes)) == 3:
             reached.set()
             resume.wait()
 
     server.until_busy_with(0)
-    monkeypatch.setattr(Decoding, "step", stop_at_the_third)
+    passes = record_passes(monkeypatch, stop_at_the_third)
     before = server.metrics().get("requests_total499", 0)
     try:
         with server.connect(ENDLESS | {"stream": stream}):
@@ -101,7 +96,7 @@ def test_a_client_that_leaves_stops_its_work(server, monkeypatch, stream):
     finally:
         resume.set()
     server.until_busy_with(0)
-    assert len(steps) == 3
+    assert len(steps(passes)) == 3
 
 
 def test_overload_leaves_the_others_unharmed(olmoe):
@@ -189,5 +184,5 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         before, memory_before = census(range(100))
         after, memory_after = census(range(100, 500))
     # A leak for each request of even the rarest kind would add 50.
-    assert max((after - before)[name] for name in ("Exchange", "ChatJob", "Delta", "Reply", "Cache", "Task")) < 20
+    assert max((after - before)[name] for name in ("Exchange", "ChatJob", "Delta", "Sequence", "Cache", "Task")) < 20
     assert memory_after - memory_before < 30_000_000

@@ -43,7 +43,7 @@ def calls_of(message):
 
 
 def last_prompt(server, reply):
-    tokens = server.model._engine.prefixes.caches[-1].tokens
+    tokens = server.model._runner.kv.prefixes.caches[-1].tokens
     return server.model.tokenizer.decode(tokens[: reply.usage.prompt_tokens])
 
 

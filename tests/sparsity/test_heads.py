@@ -6,6 +6,7 @@ import pytest
 from mlx_lm.models.base import scaled_dot_product_attention
 
 import mlxmoe
+from mlxmoe.bench.ours import decode_together
 from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.mlx_kernels import MlxKernels
 from tests.support import tiny
@@ -98,8 +99,8 @@ def test_skipped_groups_are_not_read(tmp_path, backend, family, options, toleran
             caches = [model.new_cache() for _ in PROMPTS]
             for prompt, cache in zip(PROMPTS, caches, strict=True):
                 model.prefill(prompt, cache)
-                model._call(lambda _, cache=cache: spoil(cache, spoiled))
-            return np.array(model._step(tiny.IDS[31:34], caches))
+                model._thread.call(spoil, cache, spoiled)
+            return np.array(decode_together(model, tiny.IDS[31:34], caches))
 
         tiny.assert_close(step(list(range(0, groups, 2))), expected, tolerance)
         assert np.isnan(step([1])).all()

@@ -9,6 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from mlxmoe.architectures.skeleton import model_classes
+from mlxmoe.bench.ours import decode_together
 from mlxmoe.sparsity.counts import write_counts
 from mlxmoe.sparsity.layout import layout_of, mark_of
 from mlxmoe.sparsity.routers import Origin, Routers, write_routers
@@ -54,7 +55,7 @@ def decoded(model, prompts=PROMPTS):
     caches = [model.new_cache() for _ in prompts]
     for prompt, cache in zip(prompts, caches, strict=True):
         model.prefill(prompt, cache)
-    return np.stack([np.array(model._step(step[: len(prompts)], caches)) for step in STEPS])
+    return np.stack([np.array(decode_together(model, step[: len(prompts)], caches)) for step in STEPS])
 
 
 class _Altered(nn.Module):

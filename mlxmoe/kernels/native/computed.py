@@ -35,6 +35,9 @@ class Computed(mx.array):
             return Computed(np.asarray(self)[index].copy())
         return super().__getitem__(index)
 
+    def __matmul__(self, other: mx.array) -> mx.array:
+        return mx.array(self) @ other  # only a plain array lets another subclass answer first
+
     def __neg__(self) -> mx.array:
         return Computed(-np.asarray(self)) if _are_floats(self) else super().__neg__()
 

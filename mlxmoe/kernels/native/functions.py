@@ -96,12 +96,11 @@ def rope(
     offset: int | mx.array,
     freqs: mx.array | None = None,
 ) -> mx.array:
-    if not isinstance(offset, int):  # one for each sequence
-        return mx.fast.rope(a, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs)
+    offsets = (offset,) if isinstance(offset, int) else tuple(np.ravel(offset).tolist())  # or one for each sequence
     periods = None if freqs is None else floats(freqs).tobytes()
-    partners, cosines, sines = _rotation(dims, traditional, base, periods, scale, offset, *a.shape[-2:])
-    x = floats(a)
-    return to_array(x * cosines + x.take(partners, axis=-1) * sines, a.dtype)
+    partners, cosines, sines = _rotation(dims, traditional, base, periods, scale, offsets, *a.shape[-2:])
+    x, shape = floats(a), (len(offsets), *[1] * (a.ndim - 3), *a.shape[-2:])
+    return to_array(x * cosines.reshape(shape) + x.take(partners, axis=-1) * sines.reshape(shape), a.dtype)
 
 
 @lru_cache(maxsize=4)  # every layer of a pass asks for the same few
@@ -111,7 +110,7 @@ def _rotation(
     base: float | None,
     periods: bytes | None,
     scale: float,
-    offset: int,
+    offsets: tuple[int, ...],
     length: int,
     channels: int,
 ) -> tuple[Host, Host, Host]:
@@ -121,11 +120,11 @@ def _rotation(
         speeds = np.exp(-pairs * math.log(base or 1) / len(pairs)).astype(np.float32)
     else:
         speeds = np.reciprocal(np.frombuffer(periods, np.float32))
-    positions = np.arange(offset, offset + length, dtype=np.float32) * np.float32(scale)
+    positions = np.add.outer(offsets, np.arange(length)).astype(np.float32).ravel() * np.float32(scale)
     angles = np.outer(positions, speeds).astype(np.float64)
     first, second = (2 * pairs, 2 * pairs + 1) if traditional else (pairs, pairs + len(pairs))
     partners = np.arange(channels)
-    cosines, sines = np.ones((length, channels), np.float32), np.zeros((length, channels), np.float32)
+    cosines, sines = (fill((len(positions), channels), np.float32) for fill in (np.ones, np.zeros))
     partners[first], partners[second] = second, first
     cosines[:, first] = cosines[:, second] = np.cos(angles)
     sines[:, first], sines[:, second] = -np.sin(angles), np.sin(angles)

@@ -85,5 +85,7 @@ class Experts:
             y = np.empty((*chosen.shape, self._down.matrices.rows), np.float32)
             self._cpu.mlp(self.fused, places, inputs, y)
             return to_array(y, x.dtype)
-        hidden = self._activation(*[mx.array(product(inputs, chosen, places)) for product in self._gate_up])
-        return to_array(self._down(floats(hidden), chosen, places), x.dtype)
+        hidden = []
+        for product in self._gate_up:
+            hidden.append(mx.array(product(inputs, chosen, places)))
+        return to_array(self._down(floats(self._activation(*hidden)), chosen, places), x.dtype)

@@ -1,27 +1,33 @@
 """A whole pass through fused layers. mlx-lm's graph of the same model is what it is tested against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe.experts.manager import ExpertManager
+from mlxmoe.experts.manager import Experts
 from mlxmoe.experts.plan import CHUNK
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kernels.native.backend import NativeBackend
-from mlxmoe.kernels.native.bridge import integers
 from mlxmoe.kv.host import HostCache
 from mlxmoe.models.fused.layer import Layer, describe_layer, describe_norm
 from mlxmoe.models.fused.rotations import Rotations
+from mlxmoe.sparsity.attach import ChooseHeads
 
 ATTENTION_WORK = 1 << 19  # queries times keys in one call, between which a prefill can be cancelled
 
 
 class FusedDecoder:
     def __init__(
-        self, model: Any, backend: Backend, experts: ExpertManager, dtype: str | None, context: ForwardContext
+        self,
+        model: Any,
+        backend: Backend,
+        experts: Experts,
+        dtype: str | None,
+        context: ForwardContext,
+        choose_heads: ChooseHeads | None,
     ) -> None:
         assert isinstance(backend, NativeBackend)
         self._cpu, self._experts, self._context = backend.cpu, experts, context
@@ -35,27 +41,25 @@ class FusedDecoder:
         attention = model.layers[0].self_attn
         self._rope, self._key_heads = attention.rope, attention.k_proj.matrix.rows // attention.rope.dims
         self._rotations = Rotations(self._rope)
-        # From a layer's number and its first norm's output, each decoding sequence's key/value groups, or None for all.
-        self.choose_heads: Callable[[int, Host], Host | None] | None = None
+        self._choose_heads = choose_heads
 
     def make_cache(self) -> list[HostCache]:
         return [HostCache(len(self._layers), self._key_heads, self._rope.dims, self._cache_type)]
 
-    def __call__(self, tokens: mx.array, caches: Sequence[HostCache]) -> mx.array:
-        """The logits, [tokens, vocabulary], if the pass wants them. Only a decode step has several caches."""
+    def __call__(self, tokens: Sequence[Any], caches: Sequence[list[HostCache]]) -> mx.array:
         cpu, wants_logits = self._cpu, self._context.wants_logits
-        h = cpu.lookup(self._embedding, integers(tokens))
+        counts = {cache: len(own) for (cache,), own in zip(caches, tokens, strict=True)}
+        h = cpu.lookup(self._embedding, np.concatenate(tokens, dtype=np.int32))
         h *= self._embedding_scale
-        each = len(h) // len(caches)
-        for cache in caches:
-            cache.make_room(each)
-        rotations = np.concatenate([self._rotations.at(cache.offset, each) for cache in caches])
+        for cache, count in counts.items():
+            cache.make_room(count)
+        rotations = np.concatenate([self._rotations.at(cache.offset, count) for cache, count in counts.items()])
         x = np.empty_like(h)
         y = np.empty((len(h), self._routed[0].experts_per_token if self._routed else 0, h.shape[1]), np.float32)
         routed = 0
         for number, layer in enumerate(self._layers):
             cache_only = not wants_logits and layer is self._layers[-1]
-            self._attend(number, caches, rotations, cache_only, h)
+            self._attend(number, counts, rotations, cache_only, h)
             if cache_only:
                 break
             if layer.router:
@@ -63,8 +67,8 @@ class FusedDecoder:
                 routed += 1
             if layer.mlp:
                 self._add_mlp(layer, h, x if layer.router else cpu.rms_norm(h, *layer.norm))
-        for cache in caches:
-            cache.offset += each
+        for cache, count in counts.items():
+            cache.offset += count
         if not wants_logits:
             return mx.array([])
         logits = cpu.matmul(self._head, cpu.rms_norm(h, *self._norm))
@@ -72,25 +76,29 @@ class FusedDecoder:
             logits /= self._logit_divisor
         return mx.array(logits)
 
-    def _attend(self, number: int, caches: Sequence[HostCache], rotations: Host, cache_only: bool, h: Host) -> None:
-        attend, block = self._cpu.attention_block, self._layers[number].attention
+    def _attend(self, number: int, counts: dict[HostCache, int], rotations: Host, cache_only: bool, h: Host) -> None:
+        attend, block, choose = self._cpu.attention_block, self._layers[number].attention, self._choose_heads
         if self._context.is_decoding:
             self._context.check()
-            groups = self.choose_heads(number, self._cpu.rms_norm(h, *block.input_norm)) if self.choose_heads else None
-            sequences = [(cache.layers[number], cache.offset) for cache in caches]
+            groups = choose(number, self._cpu.rms_norm(h, *block.input_norm)) if choose else None
+            sequences = [(cache.layers[number], cache.offset) for cache in counts]
             attend(block, sequences, self._cache_type, rotations, groups, False, h)
             return
-        (cache,) = caches
-        size = max(16, min(CHUNK, ATTENTION_WORK // (cache.offset + len(h))))
-        for at in range(0, len(h), size):
-            self._context.check()
-            part, sequence = slice(at, at + size), (cache.layers[number], cache.offset + at)
-            attend(block, [sequence], self._cache_type, rotations[part], None, cache_only, h[part])
+        start = 0
+        for cache, count in counts.items():
+            size = max(16, min(CHUNK, ATTENTION_WORK // (cache.offset + count)))
+            for at in range(0, count, size):
+                self._context.check()
+                part, sequence = (
+                    slice(start + at, start + min(count, at + size)),
+                    (cache.layers[number], cache.offset + at),
+                )
+                attend(block, [sequence], self._cache_type, rotations[part], None, cache_only, h[part])
+            start += count
 
     def _add_experts(self, number: int, h: Host, x: Host, y: Host) -> None:
         """Leaves the norm of h, as it was, in x."""
         cpu, experts, layer = self._cpu, self._experts, self._routed[number]
-        experts.heed_pressure()
         predicted = self._route(number + 1, h, x)[0] if experts.wants_prediction(number) else None
         chosen, weights = self._route(number, h, x)
         experts.fill(number, x, chosen, predicted, y)

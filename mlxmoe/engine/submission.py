@@ -5,13 +5,15 @@ MLX allocates an operation's result as it submits it, and holds its inputs until
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mlx.core as mx
 
-from mlxmoe.kv.cache import arrays_in, arrays_of, leaves
+from mlxmoe.kv.cache import Cache, arrays_in, arrays_of, leaves
+from mlxmoe.models.loading import Survey
+from mlxmoe.options import LoadOptions
 
 # By default a command buffer ends after 40 or 50 kernels, or as many million elements, of which a stack of experts has
 # more by itself. The host waits once ten are unfinished, and so cannot build the next token's graph in time.
@@ -22,37 +24,42 @@ LAYERS_FROM = 64  # tokens of prefill
 
 
 class Submitter:
-    def __init__(self) -> None:
-        self.large_buffers = False
+    def __init__(self, found: Survey) -> None:
+        # Weights that are cast for each step would all be held until a large buffer ends.
+        self._may_use_large = found.backend == "mlx" and not found.casts_weights
         self._limits = {name: limit for name, limit in LARGE_BUFFERS.items() if name not in os.environ}
         self._unfinished: deque[mx.array] = deque()  # one for each part, evaluated when that is
+        self.configure(found.options)
+
+    def configure(self, options: LoadOptions) -> None:
+        self._large_buffers = options.large_command_buffers and self._may_use_large
 
     def decoding(self) -> AbstractContextManager[object]:
         """Only this thread's, and only for now: a prefill would hold every activation in a buffer until it ends."""
-        return mx.config.scoped_update(**self._limits) if self.large_buffers else nullcontext()
+        return mx.config.scoped_update(**self._limits) if self._large_buffers else nullcontext()
 
-    def step(self, outputs: Any, layers: Sequence[Any], cache_bytes: int, has_grown: Callable[[], bool]) -> None:
-        """A decode step, which may be queued behind the last one. `layers` has each layer's cache.
+    def step(self, outputs: Any, caches: Sequence[Cache]) -> None:
+        """A decode step, with the caches that the last step may still be reading.
 
         A cache is written in place only once the last step has finished reading it, and is otherwise copied whole. So
         each quarter of the layers waits until the last step is past them, which leaves the device two more to work on.
         """
-        if cache_bytes < PARTS_FROM:
+        if (before := sum([cache.nbytes for cache in caches])) < PARTS_FROM:
             self._unfinished.clear()
             with self.decoding():
                 mx.async_eval(outputs)
             return
         # Caches that grow are copied anyway, and MLX's own small buffers let the old ones go a few layers at a time.
-        with nullcontext() if has_grown() else self.decoding():
+        with nullcontext() if sum([cache.measure() for cache in caches]) > before else self.decoding():
             for part in range(1, PARTS):
-                self._submit(_state_of(layers[len(layers) * part // PARTS]), ahead=PARTS - 2)
+                self._submit(_state_of(caches, len(caches[0].layers) * part // PARTS), ahead=PARTS - 2)
             self._submit(arrays_in(outputs), ahead=PARTS - 2)
 
-    def prefill(self, tokens: int, layers: Sequence[Any]) -> None:
+    def prefill(self, tokens: int, caches: Sequence[Cache]) -> None:
         """A layer at a time, so that the activations of only two exist at once."""
         if tokens >= LAYERS_FROM:
-            for layer in layers:
-                self._submit(_state_of(layer), ahead=1)
+            for layer in range(len(caches[0].layers)):
+                self._submit(_state_of(caches, layer), ahead=1)
 
     def _submit(self, arrays: list[mx.array], ahead: int) -> None:
         if not arrays:  # a layer without a cache
@@ -65,5 +72,5 @@ class Submitter:
         self._unfinished.append(marker)
 
 
-def _state_of(layer: Any) -> list[mx.array]:
-    return arrays_of(list(leaves([layer])))
+def _state_of(caches: Sequence[Cache], layer: int) -> list[mx.array]:
+    return arrays_of(list(leaves([cache.layers[layer] for cache in caches])))

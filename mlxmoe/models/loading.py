@@ -1,0 +1,148 @@
+"""The one loader: it surveys a checkpoint from its shapes, and then puts the model in memory."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from mlxmoe.experts.manager import ExpertManager, Experts
+from mlxmoe.experts.plan import Footprint
+from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.files import Files
+from mlxmoe.kernels.backends import start_backend
+from mlxmoe.kernels.interface import ForwardContext
+from mlxmoe.kv.batched import attend_by_sequence
+from mlxmoe.kv.quantized import quantized
+from mlxmoe.models.build import build_model
+from mlxmoe.models.compiled import CompiledBlocks
+from mlxmoe.models.decoder import LibraryDecoder
+from mlxmoe.models.footprint import Anatomy, activation_type, examine, measure
+from mlxmoe.models.tuning import Choices, Tuning
+from mlxmoe.options import LoadOptions
+from mlxmoe.progress import Progress, Report
+from mlxmoe.sparsity.attach import attach
+from mlxmoe.sparsity.plan import SparsityPlan, plan_sparsity
+
+Watch = Callable[[Any], None]
+
+
+class Decoder(Protocol):
+    def make_cache(self) -> list[Any]: ...
+
+    def __call__(self, tokens: Sequence[Any], caches: Sequence[list[Any]]) -> mx.array:
+        """From each sequence's tokens and cache to the logits of all the tokens, in order, if the pass wants them."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    backend: str
+    options: LoadOptions  # with what tuning chose
+    tuned: Choices
+    anatomy: Anatomy
+    needs: Footprint
+    sparsity: SparsityPlan | None
+    casts_weights: bool  # at each use
+
+
+def survey(
+    checkpoint: Checkpoint,
+    backend: str,
+    options: LoadOptions,
+    report: Report,
+    tuning: Tuning | None = None,
+    may_fuse: bool = True,
+    experts_only: bool = False,
+) -> Survey:
+    anatomy = examine(checkpoint, backend, options, may_fuse)
+    if experts_only:
+        anatomy = replace(anatomy, kv_per_token=0, fixed_state=0, window_per_token=0)
+    needs = measure(checkpoint, anatomy, backend, options.dtype)
+    if sparsity := None if experts_only else plan_sparsity(checkpoint, backend, options):
+        needs = replace(needs, shared=needs.shared + sparsity.nbytes)
+    tuned = tuning.choices(options, needs, report) if tuning else {}
+    casts_weights = activation_type(checkpoint, backend, options.dtype) != checkpoint.dtype
+    return Survey(backend, replace(options, **tuned), tuned, anatomy, needs, sparsity, casts_weights)
+
+
+class LoadedModel:
+    """It belongs to the thread that made it."""
+
+    decoder: Decoder  # unless the checkpoint holds only experts
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        found: Survey,
+        report: Report,
+        wrap: Callable[[ExpertManager], Experts] = lambda manager: manager,
+        watch: Watch | None = None,
+    ) -> None:
+        """The layers reach their experts through `wrap`'s result. `watch` is given the layers, to record them."""
+        self.survey, self.options, self.context = replace(found, sparsity=None), found.options, ForwardContext()
+        self.manager = manager = ExpertManager(checkpoint, found.needs, found.options, self.context, report)
+        has_layers = any(matrix.role != "expert" for matrix in checkpoint.matrices.values())
+        summary = f"{manager.plan.summary} The back end is {found.backend}"
+        report(Progress("note", f"{summary if has_layers else manager.plan.experts_summary}."))
+
+        dtype, is_mlx = found.options.dtype, found.backend == "mlx"
+        keeps_types = is_mlx and not (dtype or checkpoint.half_type)
+        cast_to = None if keeps_types else activation_type(checkpoint, found.backend, dtype)
+        with ExitStack() as opened:
+            opened.callback(_release_memory)
+            files = opened.enter_context(Files(checkpoint.files))
+            self.backend = start_backend(
+                found.backend, cast_to if is_mlx else dtype, self.options.threads, self.context
+            )
+            opened.callback(self.backend.close)
+            opened.callback(manager.close)
+            manager.open(files, self.backend)
+            self.experts = wrap(manager)
+            vocabulary = found.anatomy.vocabulary
+            model = build_model(checkpoint, files, self.backend, manager, self.experts, cast_to, vocabulary, report)
+            if has_layers:
+                self.decoder = self._make_decoder(model, checkpoint, found, report, watch)
+                opened.callback(delattr, self, "decoder")
+            manager.finish_loading()
+            mx.clear_cache()
+            self._opened = opened.pop_all()
+
+    def _make_decoder(
+        self, model: Any, checkpoint: Checkpoint, found: Survey, report: Report, watch: Watch | None
+    ) -> Decoder:
+        backend, manager, anatomy, choose_heads = self.backend, self.manager, found.anatomy, None
+        if not (anatomy.is_fused or anatomy.batch_obstacle):
+            attend_by_sequence(model, backend.is_lazy)
+        if found.sparsity:
+            choose_heads = attach(found.sparsity, model, backend, self.context)
+            report(Progress("warning", found.sparsity.summary))
+        if anatomy.is_fused:
+            from mlxmoe.models.fused.decoder import FusedDecoder  # which needs the native kernels
+
+            return FusedDecoder(model, backend, self.experts, self.options.dtype, self.context, choose_heads)
+        manager.predictor.learn(model, list(checkpoint.expert_layers))
+        if watch:
+            watch(model)
+        elif backend.is_lazy:
+            is_mapped_here = self.experts is manager and not manager.is_streamed
+            blocks = CompiledBlocks(model, manager.activity, self._may_compile, is_mapped_here)
+            manager.when_store_closes(blocks.stop_tracing_experts)
+        return LibraryDecoder(model, anatomy.batch_obstacle, report)
+
+    def _may_compile(self) -> bool:
+        return self.options.compile and self.context.is_decoding
+
+    def make_cache(self) -> list[Any]:
+        caches, bits = self.decoder.make_cache(), self.options.kv_bits
+        return quantized(caches, bits, self.backend.is_lazy) if bits else caches
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _release_memory() -> None:
+    mx.synchronize()
+    gc.collect()  # patched layers are in cycles with their classes
+    mx.clear_cache()
