@@ -16,6 +16,7 @@ from mlxmoe import machine
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.tensors import Ragged, Region, Stored, Tensor
 from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, numpy_type, to_host
+from mlxmoe.kernels.native import guard_mapping
 
 MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB or more
 GPU_ALIGNMENT = 16  # bytes; enough for any vector type that Metal's kernels load
@@ -31,6 +32,7 @@ class Files:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._descriptors: dict[Path, int] = {}
         self._mappings: dict[Path, mmap.mmap] = {}
+        self._guards: list[object] = []
         try:
             for path in paths:
                 self._descriptors[path] = os.open(path, os.O_RDONLY)
@@ -41,6 +43,7 @@ class Files:
 
     def close(self) -> None:
         """A mapping ends when the last array over it has gone."""
+        self._guards.clear()
         self._mappings.clear()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
@@ -59,7 +62,7 @@ class Files:
             raise CheckpointError(f"{path} has been changed or replaced since it was opened. Load the model again.")
 
     def check_mappings(self) -> None:
-        """A write shows through a mapping, and reading past a new end kills the process."""
+        """A write shows through a mapping, and so does a new end."""
         for path in self._mappings:
             self.check_as_opened(path, os.fstat(self._descriptors[path]))
 
@@ -137,11 +140,13 @@ class Files:
 
     def _mapping(self, path: Path) -> mmap.mmap:
         if path not in self._mappings:
+            self.check_as_opened(path, os.fstat(self._descriptors[path]))
             try:
                 self._mappings[path] = mmap.mmap(self._descriptors[path], 0, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise CheckpointError(f"Cannot map {path}: {error.strerror}. Move it to a local disk.") from None
             prefer_large_pages(self._mappings[path])
+            self._guards.append(guard_mapping(self._mappings[path]))
         return self._mappings[path]
 
     def touch(self, tensor: Stored | Ragged) -> None:

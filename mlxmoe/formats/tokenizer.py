@@ -85,7 +85,7 @@ def add_end_of_turn(tokenizer: TokenizerWrapper) -> None:
     reply = "the end of the reply"
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
     try:
-        with limited_rendering():
+        with limited_rendering(tokenizer.chat_template, seconds=0.5):  # Ctrl+C waits for this
             after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
     except Exception:  # a broken template is reported when a prompt needs it
         return

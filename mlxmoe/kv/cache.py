@@ -99,6 +99,7 @@ class Cache:
 
     def snapshot(self) -> None:
         """Remember this length, which `shorten` could not otherwise come back to."""
+        self.compact()
         others = [mark for mark in self._snapshots if mark.length < len(self.tokens)]
         self._snapshots = [*others, self.mark()][-SNAPSHOTS:]
 

@@ -28,9 +28,11 @@ class LibraryDecoder:
         if len(tokens) == 1:
             return self._model(mx.array(tokens[0])[None], cache=caches[0])[0]  # type: ignore[no-any-return]
         groups = self._groups(tokens, caches)
-        calls = [partial(self._call, [tokens[n] for n in group], [caches[n] for n in group]) for group in groups]
-        if len(calls) == 1:
-            return calls[0]()
+        if len(groups) == 1:
+            rows = mx.concatenate([mx.array(own, mx.uint32) for own in tokens])[:, None]
+            with batched(caches) as cache:
+                return self._model(rows, cache=cache)[:, 0]  # type: ignore[no-any-return]
+        calls = [partial(self, [tokens[n] for n in group], [caches[n] for n in group]) for group in groups]
         logits: dict[int, mx.array] = {}
         for group, result in zip(groups, in_lockstep(calls), strict=True):
             logits |= zip(group, mx.split(result, len(group)), strict=True)
@@ -45,10 +47,3 @@ class LibraryDecoder:
         for number, (own, layers) in enumerate(zip(tokens, caches, strict=True)):
             groups[number if self._obstacle or len(own) > 1 else state_shapes(layers)].append(number)
         return list(groups.values())
-
-    def _call(self, tokens: Sequence[Any], caches: Sequence[list[Any]]) -> mx.array:
-        if len(tokens) == 1:
-            return self(tokens, caches)
-        rows = mx.concatenate([mx.array(own, mx.uint32) for own in tokens])[:, None]
-        with batched(caches) as cache:
-            return self._model(rows, cache=cache)[:, 0]  # type: ignore[no-any-return]

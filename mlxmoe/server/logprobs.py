@@ -1,17 +1,14 @@
 """Tokens with their log-probabilities, as OpenAI reports them."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlxmoe.stats import Chunk
-from mlxmoe.text.detokenizer import INCOMPLETE, decode
+from mlxmoe.text.detokenizer import spell
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -35,15 +32,3 @@ def score(chunk: Chunk, offset: int, tokenizer: TokenizerWrapper) -> tuple[Score
         return ()
     likeliest = tuple(Scored(spell(token, tokenizer), max(value, IMPOSSIBLE)) for token, value in chunk.top_logprobs)
     return (Scored(spell(chunk.token, tokenizer), max(chunk.logprob, IMPOSSIBLE), likeliest, offset),)
-
-
-def spell(token: int, tokenizer: TokenizerWrapper) -> bytes:
-    # Some tokenizers drop the space that begins a text, but not that of a second token.
-    alone = decode(tokenizer, [token])
-    text = decode(tokenizer, [token, token])[len(alone) :]
-    if INCOMPLETE not in alone:
-        return text.encode()
-    delta = tokenizer.convert_ids_to_tokens(token) or ""  # a model's vocabulary may be padded
-    if byte := re.fullmatch("<0x([0-9A-F]{2})>", delta):
-        return bytes.fromhex(byte[1])
-    return bytes(map(_BYTES.__getitem__, delta)) if _BYTES.keys() >= set(delta) else text.encode()

@@ -37,7 +37,7 @@ def lay_out(messages: Messages, options: GenerationOptions, tokenizer: Tokenizer
         raise OptionError("This model has no chat template to lay out messages. Give plain text, or a prompt_format.")
 
     def render(opens_reply: bool) -> Any:
-        with _limited(messages):
+        with _limited(tokenizer.chat_template, messages):
             return tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=opens_reply, **options.template_args
             )
@@ -51,8 +51,8 @@ def lay_out(messages: Messages, options: GenerationOptions, tokenizer: Tokenizer
     return Layout(text, history)
 
 
-def _limited(messages: Messages) -> AbstractContextManager[None]:
-    return limited_rendering(sum(len(message["content"]) for message in messages))
+def _limited(template: object, messages: Messages) -> AbstractContextManager[None]:
+    return limited_rendering(template, sum(len(message["content"]) for message in messages))
 
 
 def _by_name(name: str, messages: Messages, arguments: Mapping[str, Any], tokenizer: TokenizerWrapper) -> Layout:
@@ -76,7 +76,7 @@ def _by_file(path: Path, messages: Messages, arguments: Mapping[str, Any], token
 
     def render(conversation: Messages, opens_reply: bool) -> str:
         try:
-            with _limited(conversation):
+            with _limited(template, conversation):
                 texts = render_jinja_template(
                     [conversation], chat_template=template, add_generation_prompt=opens_reply, **variables
                 )[0]

@@ -1,40 +1,54 @@
 """Turns generated tokens into text that is safe to show at once."""
 
+import codecs
+import re
 from collections.abc import Sequence
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 INCOMPLETE = "\ufffd"
-MAX_HELD = 16  # tokens; bytes that are still no character after this many never will be
+CONTEXT = 16  # of a prompt's last tokens, that are looked at
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
 
 def decode(tokenizer: TokenizerWrapper, tokens: list[int]) -> str:
     return str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
+def spell(token: int, tokenizer: TokenizerWrapper, after: int | None = None) -> bytes:
+    """What the token adds to a text, which may be part of a character. Its spacing can depend on the token before."""
+    before = [token if after is None else after]
+    text = decode(tokenizer, [*before, token])[len(decode(tokenizer, before)) :]
+    if INCOMPLETE not in (text if after is not None and text else decode(tokenizer, [token])):
+        return text.encode()
+    piece = tokenizer.convert_ids_to_tokens(token) or ""
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(byte[1])
+    return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
+
+
 class Detokenizer:
-    """Yields whole characters only, which add up to what decoding all the tokens gives.
+    """Yields whole characters only, which add up to what the tokens spell after the prompt.
 
     mlx-lm's own drops a reply's leading space, which a plain completion needs.
     """
 
-    def __init__(self, tokenizer: TokenizerWrapper) -> None:
-        self._tokenizer = tokenizer
-        self._before: list[int] = []  # the tokens last shown, since a token's spacing depends on what precedes it
-        self._held: list[int] = []
-        self._shown = 0  # characters of the two together
+    def __init__(self, tokenizer: TokenizerWrapper, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._characters = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
+        self._last: int | None = None  # the last token that spelled whole characters
+        for token in prompt[-CONTEXT:]:  # it may end in mid-character
+            self.add(token)
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        text = decode(self._tokenizer, self._before + self._held)
-        whole = text.rstrip(INCOMPLETE) if len(self._held) < MAX_HELD else text
-        new = whole[self._shown :]
-        self._shown += len(new)
-        if whole == text:
-            self._before = self._held if new or not self._before else (self._before + self._held)[-MAX_HELD:]
-            self._held = []
-            self._shown = len(decode(self._tokenizer, self._before))
-        return new
+        spelling = spell(token, self._tokenizer, self._last)
+        if spelling and spelling.decode(errors="ignore").encode() == spelling:
+            self._last = token
+        return self._characters.decode(spelling)
+
+    def flush(self) -> str:
+        """Bytes that never became a character are shown as one replacement."""
+        return self._characters.decode(b"", final=True)
 
 
 class StopStrings:

@@ -8,7 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import Chunk, Stats
-from mlxmoe.text.detokenizer import Detokenizer, StopStrings, decode
+from mlxmoe.text.detokenizer import CONTEXT, Detokenizer, StopStrings, decode
 from mlxmoe.text.prompts import Prompt
 from mlxmoe.text.reasoning import ReasoningSplitter
 
@@ -18,10 +18,10 @@ class OutputProcessor:
         self, tokenizer: TokenizerWrapper, prompt: Prompt, options: GenerationOptions, ends: Collection[int], limit: int
     ) -> None:
         self._ends, self._least, self._limit = ends, options.min_tokens, limit
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, prompt.tokens)
         self._stops = StopStrings([*prompt.stops, *(stop for stop in options.stop if isinstance(stop, str))])
         self._reasoning = ReasoningSplitter(
-            decode(tokenizer, prompt.tokens[-16:]), tokenizer.think_start, tokenizer.think_end
+            decode(tokenizer, prompt.tokens[-CONTEXT:]), tokenizer.think_start, tokenizer.think_end
         )
 
     def chunk(self, token: int, stats: Stats, scores: Sequence[Any] | None) -> Chunk:
@@ -34,7 +34,8 @@ class OutputProcessor:
         else:
             text, stopped = self._stops.add(self._detokenizer.add(token))
         reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if count == self._limit else None
-        text += self._stops.flush() if reason else ""
+        if reason:
+            text += self._stops.flush() + (self._detokenizer.flush() if token in self._ends or not stopped else "")
         parts = self._reasoning.add(text, is_last=reason is not None)
         chunk = Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
         if scores is None:

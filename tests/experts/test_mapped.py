@@ -100,12 +100,11 @@ def test_a_mapped_file_that_changes_is_an_error(aligned, backend, change):
 
 @needs_native
 @pytest.mark.parametrize("tokens", [1, 5])
-def test_so_is_one_that_changes_in_mid_pass(folder, monkeypatch, tokens):
+@pytest.mark.parametrize("change", [overwrite, lambda path: os.truncate(path, 0)], ids=["overwritten", "truncated"])
+def test_so_is_one_that_changes_in_mid_pass(folder, monkeypatch, tokens, change):
     waves = MappedStore.waves
     with mlxmoe.load(folder, backend="native") as model:
-        monkeypatch.setattr(
-            MappedStore, "waves", lambda *given: overwrite(folder / "model.safetensors") or waves(*given)
-        )
+        monkeypatch.setattr(MappedStore, "waves", lambda *given: change(folder / "model.safetensors") or waves(*given))
         with refuses("has been changed or replaced"):
             model.forward(tiny.IDS[:tokens], model.new_cache())
 

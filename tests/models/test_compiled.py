@@ -54,7 +54,7 @@ def test_a_step_has_fewer_operations_than_uncompiled_or_than_mlx_lms(tmp_path, f
     for is_on in (True, False):
         with mlxmoe.load(folder, backend="mlx", compile=is_on) as model, watching() as device:
             mlxmoe.generate(model, [7], max_tokens=3, min_tokens=3)
-        counts.append(device.graphs[-1].total())
+        counts.append([graph for graph in device.graphs if graph["ArgReduce"]][-1].total())
     with watching() as device:
         list(generate_step(mx.array([7]), load_model(folder)[0], max_tokens=3))
     assert counts[0] < counts[1] < device.graphs[-1].total()

@@ -13,3 +13,8 @@ def problem() -> str | None:
             "(on a Mac, `xcode-select --install`), then install mlxmoe again."
         )
     return None
+
+
+def guard_mapping(mapping: object) -> object:
+    """While the result is kept, reading past the end of a truncated file gives zeros, if the extension was built."""
+    return None if problem() else import_module("mlxmoe.kernels.native._kernels").guard_mapping(mapping)

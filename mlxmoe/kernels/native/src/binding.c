@@ -201,6 +201,7 @@ static PyMethodDef functions[] = {
     {"route", call_route, METH_VARARGS, NULL},
     {"mlp", call_mlp, METH_VARARGS, NULL},
     {"add_weighted", call_add_weighted, METH_VARARGS, NULL},
+    {"guard_mapping", guard_mapping, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -45,6 +45,9 @@ PyObject *finish(buffers *held, bool done);
 PyObject *call_chosen_mlp(PyObject *module, PyObject *args);
 PyObject *call_chosen_attention(PyObject *module, PyObject *args);
 
+// binding_mapping.c
+PyObject *guard_mapping(PyObject *module, PyObject *mapping);
+
 // binding_decoder.c
 PyObject *call_attention_block(PyObject *module, PyObject *args);
 PyObject *call_route(PyObject *module, PyObject *args);

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 import mlxmoe
 from mlxmoe.options import GenerationOptions
 from mlxmoe.sizes import parse_size
-from mlxmoe.text.detokenizer import Detokenizer, StopStrings
+from mlxmoe.text.detokenizer import Detokenizer, StopStrings, decode
 from mlxmoe.text.prompts import make_prompt
 from tests.support import tiny
 from tests.support.running import refuses
@@ -32,19 +32,49 @@ def sentencepiece_like():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-def test_characters_that_span_tokens_come_out_whole(tokenizer):
+def other_kinds():
+    """Each spells a word's spacing in its own way: a tokenizer, and some of its ids."""
+
+    def words(pieces, decoder):
+        tokenizer = Tokenizer(models.WordLevel({piece: n for n, piece in enumerate(pieces)}, pieces[0]))
+        tokenizer.decoder = decoder
+        return PreTrainedTokenizerFast(tokenizer_object=tokenizer), range(len(pieces))
+
+    yield words(["▁a", "▁", "b", "▁▁", "▁é", "\ufffd", "\n"], decoders.Metaspace())
+    yield words(["a", "##b", "c", "##é"], decoders.WordPiece(cleanup=False))
+    yield words(["a</w>", "b", "c</w>", "é"], decoders.BPEDecoder())
+    yield sentencepiece_like(), [0x20, 0x0A, 0x41, *range(256, 263)]
+
+
+def spelled(tokenizer, prompt, reply):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return [*map(detokenizer.add, reply), detokenizer.flush()]
+
+
+def test_characters_that_span_tokens_come_out_whole_wherever_the_prompt_ends(tokenizer):
     for each in (tokenizer, sentencepiece_like()):
-        detokenizer = Detokenizer(each)
-        pieces = [detokenizer.add(token) for token in each.encode(TEXT, add_special_tokens=False)]
-        assert "" in pieces
-        assert "".join(pieces) == TEXT
+        tokens = each.encode(f"A{TEXT}", add_special_tokens=False)
+        assert "" in spelled(each, tokens[:2], tokens[2:])[:-1]
+        lengths = set()
+        for cut in range(2, len(tokens)):
+            text = "".join(spelled(each, tokens[:cut], tokens[cut:]))
+            assert TEXT.endswith(text)
+            lengths.add(len(text))
+        assert len(lengths) > len(TEXT) - 12  # a few tokens have several characters
 
 
-def test_any_tokens_add_up_to_their_decoding(tokenizer):
+def test_any_tokens_add_up_to_their_decoding_after_the_prompt(tokenizer):
     rng = random.Random(0)
-    for _ in range(100):
-        tokens, detokenizer = [*rng.choices(range(320), k=30), tiny.EOS], Detokenizer(tokenizer)
-        assert "".join(map(detokenizer.add, tokens)) == tokenizer.decode(tokens)
+    for each, ids in [(tokenizer, range(330)), *other_kinds()]:  # the last ten are a padded vocabulary's
+        for _ in range(100):
+            prompt = [tiny.EOS] if each is tokenizer else rng.choices(ids, k=rng.randrange(1, 4))
+            reply = rng.choices(ids, k=rng.randrange(1, 20))
+            assert decode(each, prompt) + "".join(spelled(each, prompt, reply)) == decode(each, prompt + reply)
+
+
+def test_a_stray_byte_costs_no_other_character():
+    cat = list("猫".encode())
+    assert "".join(spelled(sentencepiece_like(), [257], [*cat, 0xFF, *cat, cat[0]])) == "猫\ufffd猫\ufffd"
 
 
 def test_stop_strings_however_the_text_is_cut():

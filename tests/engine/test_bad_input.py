@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,29 @@ def test_a_template_that_never_ends_is_refused(folder, tmp_path, monkeypatch, bo
             with refuses(cause):
                 mlxmoe.generate(model, "Hi", **options)
         assert len(list(mlxmoe.stream_generate(model, "Hi", raw=True, max_tokens=2, min_tokens=2))) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ 'x' * 10**10 }}",
+        "{% set n = 100000 %}{% generation %}{{ messages[0].content * n * n }}{% endgeneration %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x' | center(9999999999) }}",
+        "{% set ns = namespace(s='x') %}{% for i in range(99) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}",
+        "{% macro m(n) %}{% set s = m(n - 1) if n else 'x' %}{{ s }}{{ s }}{% endmacro %}{{ m(40) }}",
+    ],
+)
+def test_a_template_that_would_fill_memory_is_refused_cheaply(folder, body):
+    tiny.write_tokenizer(folder, body + "{{ messages }}")
+    with mlxmoe.load(folder) as model:
+        tracemalloc.start()
+        try:
+            with refuses("over 8,000,000 characters"):
+                mlxmoe.generate(model, "Hi")
+            assert tracemalloc.get_traced_memory()[1] < 50e6
+        finally:
+            tracemalloc.stop()
 
 
 @every_backend

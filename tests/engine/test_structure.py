@@ -1,0 +1,101 @@
+"""What docs/architecture.md promises of the engine's shape."""
+
+import re
+import sys
+import traceback
+from dataclasses import fields
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm.models.qwen3_moe
+import pytest
+from mlx_lm.models import base
+from mlxmoe_chat import settings
+
+import mlxmoe
+from mlxmoe.formats import tracing
+from mlxmoe.options import GenerationOptions, LoadOptions
+from tests.support import layouts, tiny
+from tests.support.running import every_backend, needs_native
+
+PACKAGE = Path(mlxmoe.__file__).parent
+
+
+def files_with(pattern, folder="."):
+    return {path.name for path in (PACKAGE / folder).rglob("*.py") if re.search(pattern, path.read_text("utf-8"))}
+
+
+@every_backend
+@pytest.mark.parametrize("experts", ["mapped", "streamed"])
+@pytest.mark.parametrize("family", ["olmoe", "gpt_oss"])
+def test_the_expert_product_is_at_most_12_frames_deep(tmp_path, monkeypatch, family, experts, backend):
+    depths = []
+
+    def watch(owner, name):
+        def counted(*arguments, **keywords):
+            if name != "matmul" or arguments[2] is not None:  # the rest are not experts'
+                depths.append(sum(frame.filename.startswith(str(PACKAGE)) for frame in traceback.extract_stack()))
+            return original(*arguments, **keywords)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, counted)
+
+    watch(mx, "gather_qmm")
+    if backend == "native":
+        from mlxmoe.kernels.native import _kernels
+
+        watch(_kernels, "mlp")
+        watch(_kernels, "matmul")
+    with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend=backend, experts=experts) as model:
+        mlxmoe.generate(model, tiny.IDS, max_tokens=2)
+        mlxmoe.batch_generate(model, [[7, 8, 9], [10, 11], [12]], max_tokens=2)
+        tiny.logits_of(model)
+    assert 5 < max(depths) <= 12
+
+
+def test_only_one_file_alters_other_libraries():
+    assert files_with(r"__class__ =|FunctionType\(|vars\(mx\)\.update|setattr\((mx|nn)\b") == {"patches.py"}
+
+
+def test_loading_leaves_mlx_and_mlx_lm_as_they_were(tmp_path, monkeypatch):
+    def names():
+        return mx.stack, mx.split, mlx_lm.models.qwen3_moe.mx, mlx_lm.models.qwen3_moe.scaled_dot_product_attention
+
+    before, meanwhile, joined = names(), [], tracing._joined
+    monkeypatch.setattr(tracing, "_joined", lambda *given: meanwhile.append(names()) or joined(*given))
+    with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_moe", relayout=layouts.ORIGINAL["qwen3_moe"])):
+        assert meanwhile
+        assert all(each == before for each in (*meanwhile, names()))
+
+
+@needs_native
+@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "gpt_oss"])
+def test_the_native_back_end_takes_over_mlx_lms_functions(tmp_path, family):
+    theirs = {base.scaled_dot_product_attention.__code__: "attention"}
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend="native") as model:
+        called = set()
+
+        def note(frame, event, _):
+            if event == "call" and (frame.f_code in theirs or "native/functions" in frame.f_code.co_filename):
+                called.add(theirs.get(frame.f_code) or f"our {frame.f_code.co_name}")
+
+        model._thread.call(sys.setprofile, note)
+        tiny.logits_of(model)
+        model._thread.call(sys.setprofile, None)
+    assert called >= {"our attention", "our rms_norm", "our rope"}
+    assert "attention" not in called
+
+
+def test_commands_use_no_private_part_of_a_model():
+    for folder in ("cli", "bench", "server", "training"):
+        assert files_with(r"model\._\w", folder) == set()
+
+
+def test_the_chat_and_the_manual_agree_with_the_options():
+    rules = LoadOptions.rules() | GenerationOptions.rules()
+    for name, (kind, _) in (settings.WIDTHS | settings.LOADING | settings.SAMPLING).items():
+        assert rules[name].type is kind
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
+    assert [
+        each.name for each in fields(LoadOptions) + fields(GenerationOptions) if f"`{each.name}`" not in manual
+    ] == []
