@@ -46,7 +46,7 @@ __all__ = [
     "stream_generate",
 ]
 
-_HOMES = {
+_HOMES = {  # of those that are not in `api`
     "Chunk": "stats",
     "Completion": "stats",
     "Description": "models.description",
@@ -54,23 +54,17 @@ _HOMES = {
     "Model": "model",
     "Progress": "progress",
     "Stats": "stats",
-    "batch_generate": "api",
     "check_options": "options",
-    "describe": "api",
-    "generate": "api",
     "list_models": "formats.library",
-    "load": "api",
-    "load_tokenizer": "api",
-    "stream_generate": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'mlxmoe' has no attribute {name!r}")
-    if _HOMES[name] not in ("options", "progress", "stats") and "mlx_lm" not in sys.modules:
+    if (home := _HOMES.get(name, "api")) not in ("options", "progress", "stats") and "mlx_lm" not in sys.modules:
         _import_mlx_lm()
-    return getattr(import_module(f"mlxmoe.{_HOMES[name]}"), name)
+    return getattr(import_module(f"mlxmoe.{home}"), name)
 
 
 def _import_mlx_lm() -> None:

@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlxmoe.distributed.parallel import load_with_peers
+from mlxmoe.distributed.parallel import ExpertParallel
 from mlxmoe.distributed.peers import invite
 from mlxmoe.engine.engine import Engine
 from mlxmoe.engine.runner import ModelRunner
@@ -60,13 +61,13 @@ class Model:
         checkpoint = prepare(source, Recipe(options.bits, options.expert_bits), backend, report)
         self._tokenizer = checkpoint.load_tokenizer()
         self._location, self._generation_config = checkpoint.location, checkpoint.generation_config
-        if peers:
-            loaded = load_with_peers(peers, checkpoint, backend, options, report)
-        else:
-            found = survey(checkpoint, backend, options, report, Tuning(source, options, backend), may_fuse=not watch)
-            loaded = LoadedModel(checkpoint, found, report, watch=watch)
-        self._runner = ModelRunner(loaded)
+        checkpoint = peers.agree_on(checkpoint, backend) if peers else checkpoint
+        tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
+        found = survey(checkpoint, backend, options, report, tuning, may_fuse=not watch)
+        self._runner = ModelRunner(loaded := LoadedModel(checkpoint, found, report, wrap, watch))
         opened.callback(self._runner.close)
+        if peers:
+            peers.wait_until_loaded()
         self._engine = engine = Engine(self._runner, self._thread)
         opened.callback(engine.end_all)
         self._thread.step, self._thread.when_idle = engine.step, loaded.manager.when_idle

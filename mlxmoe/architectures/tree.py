@@ -2,22 +2,14 @@
 
 from typing import Any
 
-import mlx.nn as nn
 
-
-def _parent(model: nn.Module, path: str) -> tuple[Any, str | int]:
-    node: Any = model
-    *steps, last = path.split(".")
-    for step in steps:
+def find(node: Any, path: str) -> Any:
+    for step in filter(None, path.split(".")):
         node = node[int(step) if isinstance(node, list) else step]
-    return node, int(last) if isinstance(node, list) else last
+    return node
 
 
-def find(model: nn.Module, path: str) -> Any:
-    parent, key = _parent(model, path)
-    return parent[key]
-
-
-def put(model: nn.Module, path: str, value: object) -> None:
-    parent, key = _parent(model, path)
-    parent[key] = value
+def put(model: Any, path: str, value: object) -> None:
+    above, _, name = path.rpartition(".")
+    parent = find(model, above)
+    parent[int(name) if isinstance(parent, list) else name] = value

@@ -8,7 +8,6 @@ from typing import Any
 from mlxmoe.bench.texts import PROMPTS
 from mlxmoe.bench.workload import Workload, parse_prompts
 from mlxmoe.cli import flags
-from mlxmoe.cli.reading import read_text
 from mlxmoe.errors import OptionError
 from mlxmoe.options import check_options, whole_number
 from mlxmoe.progress import TerminalReport
@@ -59,7 +58,7 @@ def _workload(arguments: argparse.Namespace) -> Workload:
         raise OptionError("--depth needs --random. To reply after a long context, give a long prompt with --prompts.")
     if arguments.prompts is None:
         return Workload(max_tokens, PROMPTS, rounds=rounds)
-    text, is_json = read_text(arguments.prompts, "the prompts"), arguments.prompts.lower().endswith(".json")
+    text, is_json = flags.read_text(arguments.prompts, "the prompts"), arguments.prompts.lower().endswith(".json")
     try:
         return Workload(max_tokens, parse_prompts(text, is_json), rounds=rounds)
     except ValueError as error:

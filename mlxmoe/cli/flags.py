@@ -1,4 +1,4 @@
-"""Makes flags from the options' declarations, and reads them back."""
+"""Makes flags from the options' declarations, and reads what they give."""
 
 import argparse
 import json
@@ -6,10 +6,13 @@ from argparse import BooleanOptionalAction
 from dataclasses import fields
 from typing import Any
 
+from mlxmoe import files
+from mlxmoe.errors import OptionError
 from mlxmoe.options import LoadOptions, Options
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_WIDTHS = {"bits": 8, "expert_bits": 4}
+MAX_BYTES = 16_000_000  # of text; several times the longest context
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], *only: str) -> None:
@@ -51,3 +54,11 @@ def model_and_options(arguments: argparse.Namespace) -> tuple[str, dict[str, Any
     if arguments.model is not None:
         return arguments.model, options
     return DEFAULT_MODEL, options if options.keys() & DEFAULT_WIDTHS else DEFAULT_WIDTHS | options
+
+
+def read_text(path: str | None, what: str, most: int = MAX_BYTES, keeps_bad_bytes: bool = False) -> str:
+    """None stands for standard input."""
+    try:
+        return files.read_text(path, most, keeps_bad_bytes)
+    except ValueError as error:
+        raise OptionError(f"Cannot read {what} from {'standard input' if path is None else path}: {error}.") from None

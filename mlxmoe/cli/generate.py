@@ -8,7 +8,6 @@ import mlxmoe
 from mlxmoe.cli import flags, ranks
 from mlxmoe.cli.generate_many import answer_all, as_result
 from mlxmoe.cli.prompt_files import read_prompts
-from mlxmoe.cli.reading import read_text
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import TerminalReport
@@ -34,7 +33,7 @@ def _prompt(arguments: argparse.Namespace) -> str:
     if not given and sys.stdin.isatty():
         raise OptionError("There is no prompt. Give one with --prompt, or on standard input.")
     name = arguments.prompt_file or "standard input"
-    text = read_text(arguments.prompt_file or None, "the prompt")
+    text = flags.read_text(arguments.prompt_file or None, "the prompt")
     if not text:
         raise OptionError(f"There is no prompt: {name} is empty. Give one with --prompt.")
     return text

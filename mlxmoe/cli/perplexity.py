@@ -7,7 +7,6 @@ from dataclasses import asdict
 import mlxmoe
 from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.cli import flags
-from mlxmoe.cli.reading import read_text
 from mlxmoe.errors import OptionError
 from mlxmoe.options import whole_number
 from mlxmoe.progress import TerminalReport
@@ -25,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     max_tokens = whole_number("--max-tokens", arguments.max_tokens, 1)
     text = PASSAGE
     if arguments.text is not None:
-        text = read_text(None if arguments.text == "-" else arguments.text, "the text")
+        text = flags.read_text(None if arguments.text == "-" else arguments.text, "the text")
     if not text.strip():
         raise OptionError("The text is empty. Give --text a file with something to score.")
     from mlxmoe.bench.perplexity import perplexity

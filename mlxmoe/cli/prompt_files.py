@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxmoe.cli.reading import read_text
+from mlxmoe.cli import flags
 from mlxmoe.errors import OptionError
 
 MAX_BYTES = 1_000_000_000
@@ -23,7 +23,7 @@ class Entry:
 
 def read_prompts(path: str) -> list[Entry]:
     """A bad line becomes an entry with a problem. Blank lines are counted, but are no entries."""
-    text = read_text(None if path == "-" else path, "the prompts", MAX_BYTES, keeps_bad_bytes=True)
+    text = flags.read_text(None if path == "-" else path, "the prompts", MAX_BYTES, keeps_bad_bytes=True)
     suffix = Path(path).suffix.lower()
     # Not splitlines, which also breaks at characters that a JSON string may hold.
     lines = [

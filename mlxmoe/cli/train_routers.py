@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mlxmoe.cli import flags
-from mlxmoe.cli.reading import read_text
 from mlxmoe.errors import OptionError
 from mlxmoe.options import LoadOptions, whole_number
 from mlxmoe.progress import TerminalReport
@@ -28,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if given.keys() & {"routers", "head_density", "neuron_density"}:
         raise OptionError("Routers learn from the dense model. Leave out --routers and the densities.")
     options = LoadOptions.from_keywords(given)
-    text = read_text(None if arguments.text == "-" else arguments.text, "the text")
+    text = flags.read_text(None if arguments.text == "-" else arguments.text, "the text")
     from mlxmoe.training.run import train_routers
 
     out = Path(arguments.out).expanduser().resolve()

@@ -4,7 +4,6 @@ Each rank returns the outputs of its own among the chosen experts, and the model
 would alone. So spreading changes no bit of an answer that placement would not.
 """
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,23 +15,8 @@ from mlxmoe.distributed.peers import Peers
 from mlxmoe.distributed.shard import Shard
 from mlxmoe.experts.activity import by_token
 from mlxmoe.experts.manager import ExpertManager
-from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.kernels.dtypes import Host, from_host, type_name
-from mlxmoe.models.loading import LoadedModel, survey
-from mlxmoe.options import LoadOptions
-from mlxmoe.progress import Report
 from mlxmoe.stats import RankStats
-
-
-def load_with_peers(peers: Peers, whole: Checkpoint, backend: str, options: LoadOptions, report: Report) -> LoadedModel:
-    """Rank 0's part of the model. It returns once the others have loaded theirs."""
-    own = peers.agree_on(whole, backend)
-    loaded = LoadedModel(own, survey(own, backend, options, report), report, partial(ExpertParallel, peers))
-    with ExitStack() as on_failure:
-        on_failure.callback(loaded.close)
-        peers.wait_until_loaded()
-        on_failure.pop_all()
-    return loaded
 
 
 class OwnExperts:

@@ -166,7 +166,7 @@ class ExpertManager:
 
     def stats(self) -> dict[str, Any]:
         plan = self.plan
-        sizes = {"context_limit": plan.context, "shared_bytes": plan.shared_bytes, "expert_bytes": plan.expert_bytes}
+        sizes = {"context_limit": plan.context, "shared_bytes": plan.needs.shared, "expert_bytes": plan.expert_bytes}
         return sizes | {"placement": plan.placement, "direct_io": self._is_direct} | self.activity.stats()
 
     def resize(self, size: int, tokens_held: int) -> None:

@@ -80,25 +80,13 @@ class Plan:
     lent_bytes: int = 0  # that the pool has given up for a long prefill
 
     @property
-    def shared_bytes(self) -> int:
-        return self.needs.shared
-
-    @property
-    def kv_per_token(self) -> int:
-        return self.needs.kv_per_token
-
-    @property
     def fixed_bytes(self) -> int:
         """All but the context."""
-        return self.shared_bytes + self.expert_bytes + self.lent_bytes + self.working_bytes
-
-    @property
-    def total_bytes(self) -> int:
-        return self.fixed_bytes + self.needs.per_token * self.context
+        return self.needs.shared + self.expert_bytes + self.lent_bytes + self.working_bytes
 
     def in_tokens(self, nbytes: int) -> int:
         """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
-        return nbytes // (self.kv_per_token or self.needs.per_token or 1)
+        return nbytes // (self.needs.kv_per_token or self.needs.per_token or 1)
 
     def next_chunk(self, position: int, kv_bytes: int) -> int:
         """The tokens that a prefill may compute at once after `position`, while all caches take `kv_bytes`."""

@@ -18,6 +18,8 @@ from mlxmoe.kv.cache import leaves
 from mlxmoe.kv.quantized import QuantizedCache
 from mlxmoe.patches import calls_attention, wrap_attention
 
+AttentionArguments = tuple[mx.array, Any, Any, Any, float, Any]
+
 
 class Ragged(mx.array):
     """An array for each sequence, with as much of an array's interface as latent attention uses.
@@ -62,13 +64,13 @@ class BatchedCache:
         return Ragged(all_keys), Ragged(all_values)
 
 
-def by_sequence(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Iterator[tuple[Any, ...]]:
+def by_sequence(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any) -> list[AttentionArguments]:
     """These arguments of attention, for each sequence that has keys of its own."""
-    if type(keys) is not Ragged:
-        return iter([(queries, keys, values, cache, mask)])
+    if type(k) is not Ragged:
+        return [(q, k, v, cache, scale, mask)]
     caches = cache.members if cache else repeat(None)  # a layer may use an earlier one's keys
     masks = repeat(None) if mask is None else mask.parts
-    return zip(mx.split(queries, len(queries)), keys.parts, values.parts, caches, masks, strict=False)
+    return list(zip(mx.split(q, len(q)), k.parts, v.parts, caches, repeat(scale), masks, strict=False))
 
 
 def attend_by_sequence(model: nn.Module, is_lazy: bool) -> None:
@@ -78,10 +80,10 @@ def attend_by_sequence(model: nn.Module, is_lazy: bool) -> None:
         def attend(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any, *more: Any, **named: Any) -> Any:
             if type(k) is not Ragged:
                 return attention(q, k, v, cache, scale, mask, *more, **named)
-            calls = list(by_sequence(q, k, v, cache, mask))
+            calls = by_sequence(q, k, v, cache, scale, mask)
             if not is_lazy:  # one evaluation is cheaper than one for each
                 mx.eval(calls)
-            return mx.concatenate([attention(*call[:4], scale, call[4], *more, **named) for call in calls])
+            return mx.concatenate([attention(*call, *more, **named) for call in calls])
 
         return attend
 

@@ -1,10 +1,10 @@
 """The one loader: it surveys a checkpoint from its shapes, and then puts the model in memory."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
@@ -26,14 +26,10 @@ from mlxmoe.progress import Progress, Report
 from mlxmoe.sparsity.attach import attach
 from mlxmoe.sparsity.plan import SparsityPlan, plan_sparsity
 
+if TYPE_CHECKING:
+    from mlxmoe.models.fused.decoder import FusedDecoder
+
 Watch = Callable[[Any], None]
-
-
-class Decoder(Protocol):
-    def make_cache(self) -> list[Any]: ...
-
-    def __call__(self, tokens: Sequence[Any], caches: Sequence[list[Any]]) -> mx.array:
-        """From each sequence's tokens and cache to the logits of all the tokens, in order, if the pass wants them."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +66,15 @@ def survey(
 class LoadedModel:
     """It belongs to the thread that made it."""
 
-    decoder: Decoder  # unless the checkpoint holds only experts
+    # From each sequence's tokens and cache to the logits of all the tokens, in order, if the pass wants them.
+    decoder: "LibraryDecoder | FusedDecoder"  # unless the checkpoint holds only experts
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         found: Survey,
         report: Report,
-        wrap: Callable[[ExpertManager], Experts] = lambda manager: manager,
+        wrap: Callable[[ExpertManager], Experts] | None = None,
         watch: Watch | None = None,
     ) -> None:
         """The layers reach their experts through `wrap`'s result. `watch` is given the layers, to record them."""
@@ -99,7 +96,7 @@ class LoadedModel:
             opened.callback(self.backend.close)
             opened.callback(manager.close)
             manager.open(files, self.backend)
-            self.experts = wrap(manager)
+            self.experts = wrap(manager) if wrap else manager
             vocabulary = found.anatomy.vocabulary
             model = build_model(checkpoint, files, self.backend, manager, self.experts, cast_to, vocabulary, report)
             if has_layers:
@@ -111,7 +108,7 @@ class LoadedModel:
 
     def _make_decoder(
         self, model: Any, checkpoint: Checkpoint, found: Survey, report: Report, watch: Watch | None
-    ) -> Decoder:
+    ) -> "LibraryDecoder | FusedDecoder":
         backend, manager, anatomy, choose_heads = self.backend, self.manager, found.anatomy, None
         if not (anatomy.is_fused or anatomy.batch_obstacle):
             attend_by_sequence(model, backend.is_lazy)

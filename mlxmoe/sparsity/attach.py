@@ -1,7 +1,6 @@
 """Makes a loaded model's decode steps follow a plan."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -48,17 +47,11 @@ def _kernels_of(backend: Any) -> Kernels:
     return NativeKernels(backend.cpu)
 
 
-def _attend(
-    kernels: Kernels, choose: Callable[[mx.array], Indices], context: ForwardContext, call: Attention
-) -> mx.array:
+def _attend(kernels: Kernels, choose: Callable[[Any], Indices], context: ForwardContext, call: Attention) -> mx.array:
     if not context.is_decoding:
         return call.dense()
-    groups, outputs = choose(call.x), []
-    for row, (q, k, v, cache, mask) in enumerate(
-        by_sequence(call.queries, call.keys, call.values, call.cache, call.mask)
-    ):
-        own = replace(call, queries=q, keys=k, values=v, cache=cache, mask=mask)
-        outputs.append(kernels.attend(own, groups[row : row + 1]))
+    groups, rows = choose(call.x), by_sequence(call.queries, call.keys, call.values, call.cache, call.scale, call.mask)
+    outputs = [kernels.attend(Attention(call.x, *row, call.function), groups[n : n + 1]) for n, row in enumerate(rows)]
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
 

@@ -41,11 +41,11 @@ def open_routers(folder: Path, layout: Layout) -> Routers:
             weight.reshape(layout.groups, -1, layout.width).mean(axis=1),
             bias.reshape(layout.groups, -1).mean(axis=1),
         )
-    for layer, (gate_up, down) in routers.neurons.items():
-        if gate_up.shape[1:] != (layout.width,) or not gate_up.size:
-            raise _misshapen(folder, "neuron", layer, gate_up.shape, layout)
-        if down.shape != (layout.neurons, len(gate_up)):
-            raise _misshapen(folder, "neuron", layer, down.shape, layout)
+    for layer, (inward, outward) in routers.neurons.items():
+        if inward.shape[1:] != (layout.width,) or not inward.size:
+            raise _misshapen(folder, "neuron", layer, inward.shape, layout)
+        if outward.shape != (layout.neurons, len(inward)):
+            raise _misshapen(folder, "neuron", layer, outward.shape, layout)
     return routers
 
 

@@ -59,12 +59,7 @@ def layout_of(config: Config) -> Layout:
 
     for layer in model.layers:
         attention = layer.get("self_attn")
-        if not (
-            isinstance(attention, nn.Module)
-            and calls_attention(attention)
-            and "k_proj" in attention
-            and output_of(layer)
-        ):
+        if not (calls_attention(attention) and "k_proj" in attention and output_of(layer)):
             raise refusal
         intercept(attention, note)
     try:

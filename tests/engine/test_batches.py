@@ -211,7 +211,7 @@ def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
         replies = together(model, entries)
     assert tokens(replies) == expected
     assert max(map(len, steps(passes))) == 2
-    assert max(held) <= 1400 * experts.plan.kv_per_token * 1.1
+    assert max(held) <= 1400 * experts.plan.needs.kv_per_token * 1.1
     assert sum(map(sum, prefills(passes))) > 700  # one gave way, and was computed again
 
 

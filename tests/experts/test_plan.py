@@ -21,6 +21,10 @@ NEEDS = Footprint(
 )
 
 
+def total_bytes(plan):
+    return plan.fixed_bytes + plan.needs.per_token * plan.context
+
+
 @pytest.mark.parametrize(
     ("available", "options", "placement"),
     [
@@ -68,7 +72,7 @@ def test_a_plan_never_exceeds_the_memory_or_the_cache():
         except mlxmoe.Error:
             continue
         planned += 1
-        assert plan.total_bytes <= min(0.9 * available, options.memory or available)
+        assert total_bytes(plan) <= min(0.9 * available, options.memory or available)
         assert plan.expert_bytes <= (cache or NEEDS.experts)
         assert plan.context <= plan.kv_tokens
         assert options.context is None or plan.context == min(options.context, 131072)
@@ -78,9 +82,9 @@ def test_a_plan_never_exceeds_the_memory_or_the_cache():
 def test_the_memory_option_covers_the_whole_process():
     plan = make_plan(NEEDS, LoadOptions(memory="12GB"), Memory(64 * GB, in_use=GB))
     assert (plan.placement, plan.exceeds_memory, plan.context_reason) == ("streamed", True, "the memory option")
-    assert 11 * GB < GB + plan.total_bytes <= 12 * GB
+    assert 11 * GB < GB + total_bytes(plan) <= 12 * GB
     assert plan.expert_bytes > 6 * GB
-    assert make_plan(NEEDS, LoadOptions(memory="500GB"), Memory(16 * GB)).total_bytes < 16 * GB
+    assert total_bytes(make_plan(NEEDS, LoadOptions(memory="500GB"), Memory(16 * GB))) < 16 * GB
     with refuses("the memory option allows 3.0 GB: raise it"):
         make_plan(NEEDS, LoadOptions(memory="3GB"), Memory(64 * GB, in_use=GB))
 

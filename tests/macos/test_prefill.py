@@ -99,7 +99,7 @@ def test_a_loan_is_made_only_where_it_saves_reads():
     assert plan.with_loan(0, 0, plan.next_chunk(0, 0)) is plan
     lent = plan.with_loan(0, 0, 32768)
     assert plan.next_chunk(0, 0) < 4096 < lent.next_chunk(0, 0) == 8192
-    assert (lent.total_bytes, lent.without_loan()) == (plan.total_bytes, plan)
+    assert (lent.fixed_bytes, lent.without_loan()) == (plan.fixed_bytes, plan)
 
 
 def test_pressure_during_a_loan_never_enlarges_the_pool():

@@ -16,9 +16,7 @@ from mlxmoe.kernels.native.processor import Matrices, Mlp, Processor
 
 
 class Linear(nn.Module):
-    def __init__(
-        self, cpu: Processor, weights: Weights, context: ForwardContext, dtype: mx.Dtype, is_head: bool
-    ) -> None:
+    def __init__(self, cpu: Processor, weights: Weights, context: ForwardContext, dtype: Any, is_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._cpu, self._context, self._dtype, self._is_head = cpu, context, dtype, is_head
         self.matrix = Matrices(weights.encoding, weights.shape, [weights.on_host()])
