@@ -7,25 +7,12 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from importlib import import_module
 from typing import NoReturn
 
 import mlxmoe
-from mlxmoe.cli import bench, convert, doctor, generate, info, models, perplexity, ranks, serve, train_routers, tune
-from mlxmoe.distributed.launch import join
 
-COMMANDS = {
-    "generate": generate,
-    "serve": serve,
-    "convert": convert,
-    "info": info,
-    "models": models,
-    "doctor": doctor,
-    "bench": bench,
-    "tune": tune,
-    "perplexity": perplexity,
-    "train-routers": train_routers,
-}
+COMMANDS = ("generate", "serve", "convert", "info", "models", "doctor", "bench", "tune", "perplexity", "train-routers")
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,22 +25,23 @@ def make_parser() -> Parser:
     parser = Parser(prog="mlxmoe", description="Runs Mixture-of-Experts language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlxmoe {mlxmoe.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in COMMANDS:
+        module = import_module(f"mlxmoe.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
+        command.set_defaults(run=module.run)
         command.add_argument("--json", action="store_true", help="print one JSON object instead")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed
     try:
-        run = partial(COMMANDS[arguments.command].run, arguments)
-        link = join() if arguments.command in ranks.SPREAD_COMMANDS else None
-        status = ranks.run_as_rank(link, run, arguments) if link else int(run())
+        from mlxmoe.cli.ranks import run_command  # here, where Ctrl+C is handled
+
+        status = run_command(make_parser().parse_args(argv))
         sys.stdout.flush()  # now, while a failure can be reported
         return status
     except mlxmoe.Error as error:

@@ -1,28 +1,29 @@
 """Runs a command that loads a model as one of several ranks. Only rank 0 reads a prompt, prints or listens."""
 
 import argparse
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from mlxmoe.cli import flags
+from mlxmoe.distributed.launch import join
 from mlxmoe.errors import RankError
 from mlxmoe.sizes import format_size
 from mlxmoe.stats import Stats
 
 if TYPE_CHECKING:
     from mlxmoe.distributed.follower import Follower
-    from mlxmoe.distributed.leader import Leader
 
 SPREAD_COMMANDS = ("generate", "bench", "perplexity", "serve")  # any other is run by each rank for itself
 
 
-def run_as_rank(link: "Leader | Follower", run: Callable[[], int], arguments: argparse.Namespace) -> int:
+def run_command(arguments: argparse.Namespace) -> int:
+    if arguments.command not in SPREAD_COMMANDS or (link := join()) is None:
+        return int(arguments.run(arguments))
     from mlxmoe.distributed.follower import Follower
 
     if isinstance(link, Follower):
         _follow(link, arguments)
     try:
-        status = run()
+        status = int(arguments.run(arguments))
     except (RankError, KeyboardInterrupt):
         link.leave()  # which finds out whether a lost rank was the cause, and if so says it
         if link.failure:

@@ -91,7 +91,7 @@ class ModelRunner:
             for cache, tokens in zip(batch.caches, batch.tokens, strict=True):
                 if len(tokens) > CHUNK:
                     cache.trim_windows()
-            self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches)
+            self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches, self.model.context.check)
         mx.eval(logits, routing.experts, [cache.arrays() for cache in batch.caches])
         self.account(routing)
         return Output(logits, [], routing)

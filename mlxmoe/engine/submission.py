@@ -5,7 +5,7 @@ MLX allocates an operation's result as it submits it, and holds its inputs until
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -55,10 +55,11 @@ class Submitter:
                 self._submit(_state_of(caches, len(caches[0].layers) * part // PARTS), ahead=PARTS - 2)
             self._submit(arrays_in(outputs), ahead=PARTS - 2)
 
-    def prefill(self, tokens: int, caches: Sequence[Cache]) -> None:
-        """A layer at a time, so that the activations of only two exist at once."""
+    def prefill(self, tokens: int, caches: Sequence[Cache], check: Callable[[], None]) -> None:
+        """A layer at a time, so that the activations of only two exist at once. `check` may raise between them."""
         if tokens >= LAYERS_FROM:
             for layer in range(len(caches[0].layers)):
+                check()
                 self._submit(_state_of(caches, layer), ahead=1)
 
     def _submit(self, arrays: list[mx.array], ahead: int) -> None:

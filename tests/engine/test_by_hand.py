@@ -1,11 +1,14 @@
 import re
 import sys
+import threading
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.kernels.interface import Interrupted
 from tests.support import tiny
 from tests.support.running import every_backend, refuses
 
@@ -58,3 +61,14 @@ def test_rewinding_and_overrunning(tmp_path, family, backend):
         model.rewind(cache, 44)
         model.rewind(cache, 0)
         goes_on_from(0)
+
+
+def test_a_prefill_on_the_mlx_back_end_stops_between_layers_and_leaves_no_trace(tmp_path, monkeypatch):
+    stop, submitted, async_eval = threading.Event(), [], mx.async_eval
+    with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next", num_hidden_layers=6), backend="mlx") as model:
+        expected, cache = np.array(model.forward([7, 8], model.new_cache())), model.new_cache()
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            patch.setattr(mx, "async_eval", lambda *arrays: (submitted.append(async_eval(*arrays)), stop.set()))
+            model._thread.call(model._runner.extend, cache, tiny.IDS * 3, False, [stop])
+        assert (len(submitted), len(cache)) == (1, 0)
+        tiny.assert_same(np.array(model.forward([7, 8], cache)), expected)
