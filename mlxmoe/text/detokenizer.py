@@ -37,11 +37,16 @@ class Detokenizer:
     def __init__(self, tokenizer: TokenizerWrapper, prompt: Sequence[int]) -> None:
         self._tokenizer, self._characters = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
         self._last: int | None = None  # the last token that spelled whole characters
+        self._opens_text = False
         for token in prompt[-CONTEXT:]:  # it may end in mid-character
             self.add(token)
+        self._opens_text = list(prompt) == [tokenizer.bos_token_id]
 
     def add(self, token: int) -> str:
         spelling = spell(token, self._tokenizer, self._last)
+        if self._opens_text and INCOMPLETE not in (alone := decode(self._tokenizer, [token])):
+            spelling = alone.encode()  # without the space that some vocabularies put before every text
+        self._opens_text = False
         if spelling and spelling.decode(errors="ignore").encode() == spelling:
             self._last = token
         return self._characters.decode(spelling)
