@@ -27,7 +27,7 @@ def part_names(name: str) -> list[str]:
 
 def read_gguf(path: Path, with_tensors: bool = True) -> Container:
     """`path` may be any part of a split model."""
-    whole = _read_file(path, with_tensors)
+    whole = read_part(path, with_tensors)
     count = whole.metadata.get("split.count", 1)
     if count in (0, 1):
         return whole
@@ -41,13 +41,13 @@ def read_gguf(path: Path, with_tensors: bool = True) -> Container:
     for number, each in enumerate(paths if with_tensors else paths[:1]):
         if not each.is_file():
             raise CheckpointError(f"The split part {each} is missing. Download it into the same folder.")
-        parts.append(whole if each == path else _read_file(each, with_tensors))
+        parts.append(whole if each == path else read_part(each, with_tensors))
         if (parts[-1].metadata.get("split.no"), parts[-1].metadata.get("split.count")) != (number, count):
             raise CheckpointError(f"{each} is not part {number + 1} of {count} of this model. Download it again.")
     return Container(paths, parts[0].metadata, {name: entry for part in parts for name, entry in part.tensors.items()})
 
 
-def _read_file(path: Path, with_tensors: bool) -> Container:
+def read_part(path: Path, with_tensors: bool) -> Container:
     if magic_of(path) != MAGIC:
         raise CheckpointError(f"{path} is not a GGUF file. Download or copy it again.")
     with cursor_over(path) as cursor:
