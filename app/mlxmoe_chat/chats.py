@@ -115,7 +115,9 @@ def read_chat(path: Path) -> Chat:
 def saved_chats() -> tuple[list[Chat], list[str]]:
     """The chats, latest first, and what is wrong with each file that cannot be opened."""
     chats, problems = [], []
-    for path in sorted(files.chats_folder().glob("*.json"), key=lambda path: path.lstat().st_mtime_ns, reverse=True):
+    for path in sorted(
+        files.chats_folder().glob("[!.]*.json"), key=lambda path: path.lstat().st_mtime_ns, reverse=True
+    ):
         try:
             chats.append(read_chat(path))
         except mlxmoe.Error as error:

@@ -12,6 +12,7 @@ from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import Config, read_json, write_json
 from mlxmoe.formats.convert import write_model
 from mlxmoe.formats.exl3.reader import is_exl3
+from mlxmoe.formats.folders import is_hidden
 from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.recipe import Recipe
@@ -31,15 +32,15 @@ def prepare(source: Source, recipe: Recipe, backend: str, report: Report) -> Che
     record = _record(source, location, recipe)
     copy = _cached_place(record)
     # One back end may need a copy of a GGUF file that the other reads in place. So too with EXL3.
-    if location.is_dir() and _is_current(copy, record) and not is_exl3(read_json(location / "config.json")):
+    if location.is_dir() and _is_current(copy, location) and not is_exl3(read_json(location / "config.json")):
         return _open_copy(copy)
     checkpoint = open_checkpoint(location)
     encodings = recipe.encodings_for(backend, checkpoint, report)
     if encodings is None:
         return checkpoint
-    if not _is_current(copy, record):
+    if not _is_current(copy, location):
         with staging(copy, lambda: report(_WAITING)) as staged:
-            if not _is_current(copy, record):  # unless the process that we waited for has made it
+            if not _is_current(copy, location):  # unless the process that we waited for has made it
                 write_model(
                     checkpoint, encodings, staged, f"Converting {source} to {recipe}, once, into {copy}", report
                 )
@@ -88,7 +89,7 @@ def _record(source: Source, location: Path, recipe: Recipe) -> Config:
     return {"format_version": FORMAT_VERSION, "source": name, **asdict(recipe), "fingerprint": _fingerprint(location)}
 
 
-def _fingerprint(location: Path) -> str:
+def _fingerprint(location: Path, with_hidden: bool = False) -> str:
     """Changes whenever a file of the model does."""
     if is_gguf(location):
         paths = [location.with_name(name) for name in part_names(location.name)]
@@ -96,6 +97,7 @@ def _fingerprint(location: Path) -> str:
         suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
         folder = location if location.is_dir() else location.parent
         paths = [path for path in sorted(folder.iterdir()) if path == location or path.suffix in suffixes]
+        paths = [path for path in paths if with_hidden or path == location or not is_hidden(path.name)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     return _digest(stamps)
 
@@ -110,12 +112,14 @@ def _cached_place(record: Config) -> Path:
     return cache_folder("models") / f"{name}-{_digest((record['source'], *widths))[:12]}"
 
 
-def _is_current(copy: Path, record: Config) -> bool:
+def _is_current(copy: Path, location: Path) -> bool:
     try:
         kept = read_json(copy / RECORD)
     except CheckpointError:
         return False
-    return all(kept.get(key) == record[key] for key in ("format_version", "fingerprint"))
+    # Earlier copies' fingerprints include macOS's ._NAME files.
+    fingerprints = _fingerprint(location), _fingerprint(location, with_hidden=True)
+    return kept.get("format_version") == FORMAT_VERSION and kept.get("fingerprint") in fingerprints
 
 
 def _open_copy(copy: Path) -> Checkpoint:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxmoe.errors import CheckpointError
+from mlxmoe.formats.folders import without_litter
 from mlxmoe.formats.tensors import Region
 from mlxmoe.kernels.dtypes import itemsize
 from mlxmoe.kernels.encodings import Shape
@@ -23,6 +24,8 @@ DTYPES = {
     "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
 }  # fmt: skip
 _FP8_DTYPES = {"F8_E4M3": "uint8", "F8_E8M0": "uint8"}  # bytes, as MLX loads them
+
+_SIDECAR = re.compile(r"^optiq[/_]|^(model[-_.])?(mtp|eagle3|dflash|mmproj)[-_./]")
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -83,12 +86,18 @@ def _damaged(path: Path, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} {problem}. Download or copy it again.")
 
 
+def holds_model(names: Collection[str]) -> bool:
+    """Whether a folder with these files has a model in safetensors, and not just an extra beside a GGUF model."""
+    return "config.json" in names and any(not _SIDECAR.search(name) for name in shard_names(names, {}))
+
+
 def shard_names(present: Collection[str], index: Mapping[str, Any]) -> list[str]:
     """The files that make up the model, given a folder's file names and its index. Some may be missing."""
     weight_map = index.get("weight_map")
     listed = {str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
-    files = [name for name in present if name.endswith(".safetensors") and not name.startswith(".")]
+    files = [name for name in without_litter(present) if name.endswith(".safetensors") and "/" not in name]
     found = {name for name in files if name.startswith("model")} or set(files)
+    listed, found = _without_sidecars(listed), _without_sidecars(found)
     # Some converted models carry the index of their source, which lists none of their own files.
     if listed and (listed & set(files) or not found):
         return sorted(listed)
@@ -97,6 +106,11 @@ def shard_names(present: Collection[str], index: Mapping[str, Any]) -> list[str]
             stem, number, ending, count = series.groups()
             found |= {f"{stem}{n:0{len(number)}}{ending}" for n in range(1, int(count) + 1)}
     return sorted(found)
+
+
+def _without_sidecars(names: set[str]) -> set[str]:
+    """OptiQ and others keep a vision tower or a draft head in a file of its own, and may list that in the index."""
+    return {name for name in names if not _SIDECAR.search(name)} or names
 
 
 def lay_out(path: Path, tensors: Mapping[str, tuple[str, Shape]]) -> tuple[bytes, dict[str, Region]]:

@@ -1,0 +1,67 @@
+"""Tells a model from what else lies in its folder."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from mlxmoe.errors import CheckpointError
+
+MAX_DEPTH = 4  # of folders within a repository
+
+# Finder's "a copy.gguf", iCloud's "a 2.gguf", a browser's "a (1).gguf" and Windows's "a - Copy.gguf".
+_DUPLICATE = re.compile(r"( copy( \d+)?| \d+| ?\(\d+\)| - Copy( \(\d+\))?)(?=\.\w+$)")
+_DRAFT_CLASS = re.compile(r"eagle3|^eagle|CausalLMEagle|dflash|dspark|DraftModel|AssistantFor", re.IGNORECASE)
+
+
+def is_hidden(name: str) -> bool:
+    """Such as .DS_Store, or the ._NAME beside each file on a disk that is not Apple's, and in a zip's __MACOSX."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def without_litter(names: Collection[str]) -> list[str]:
+    """Without hidden files, or duplicates of files that are there."""
+    present = set(names)
+    return [
+        name
+        for name in names
+        if not is_hidden(name) and ((original := _DUPLICATE.sub("", name)) == name or original not in present)
+    ]
+
+
+def file_names(folder: Path, depth: int = 0) -> list[str]:
+    """Relative paths, down to `depth` folders below, without hidden ones. A broken link counts as a file."""
+    names = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_hidden(entry.name):
+                continue
+            if not os.path.isdir(entry):  # noqa: PTH112 (Path's raises on a link that cannot be followed)
+                names.append(entry.name)
+            elif depth and os.access(entry, os.R_OK | os.X_OK):
+                names += [f"{entry.name}/{name}" for name in file_names(Path(entry), depth - 1)]
+    return sorted(names)
+
+
+def refuse_broken_link(path: Path) -> None:
+    """A snapshot in the Hugging Face cache is all links, which a plain copy breaks."""
+    if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114 (Path's raise on a very long name)
+        raise CheckpointError(
+            f"{path} is a link to {path.readlink()}, which is not there. "
+            "Connect that disk, or copy the model again with `cp -RL`, which copies the files behind links."
+        )
+
+
+def refuse_draft_head(config: dict[str, object], place: object) -> None:
+    """Its model_type is often that of the model for which it drafts."""
+    classes = config.get("architectures")
+    if "speculators_model_type" in config or (
+        isinstance(classes, list) and any(_DRAFT_CLASS.search(str(name)) for name in classes)
+    ):
+        raise draft_head_error(place)
+
+
+def draft_head_error(place: object) -> CheckpointError:
+    return CheckpointError(
+        f"{place} is a draft head for speculative decoding, not a model. Give the model that it drafts for."
+    )
