@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import mlxmoe
+from mlxmoe.formats import transfers
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.macos import standing_in
@@ -74,5 +75,9 @@ def hub(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(transfers, "BACKOFF_SECONDS", (0.001,) * 3)
+    for name, value in server.environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
     yield server
     server.stop()

@@ -1,122 +1,104 @@
-"""Fetches files from the Hub into its usual cache. huggingface_hub itself starts an interrupted file afresh."""
+"""Fetches files into the Hugging Face cache. `hf_hub_download` would start an interrupted file afresh."""
 
 import hashlib
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
-import httpx2
-import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from mlxmoe.errors import DownloadError
-from mlxmoe.formats.storage import try_lock
-
-RETRIES = 3  # in a row, without a byte gained
-CONNECT_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class RemoteFile:
-    repo: str
-    commit: str
-    name: str
-    size: int
-    blob_id: str  # its name in the cache
-    sha256: str | None
-
-    @property
-    def blob(self) -> Path:
-        return repo_folder(self.repo) / "blobs" / self.blob_id
-
-    @property
-    def partial(self) -> Path:
-        return self.blob.with_suffix(".incomplete")
-
-    @property
-    def path(self) -> Path:
-        return repo_folder(self.repo) / "snapshots" / self.commit / self.name
-
-    @property
-    def missing_bytes(self) -> int:
-        if self.path.exists() or self.blob.exists():
-            return 0
-        return max(0, self.size - (self.partial.stat().st_size if self.partial.exists() else 0))
+from mlxmoe.formats import remote
+from mlxmoe.formats.remote import RemoteFile
+from mlxmoe.formats.storage import check_free_space, claim
+from mlxmoe.formats.transfers import Transfer, in_parallel
+from mlxmoe.progress import Progress, Report
+from mlxmoe.sizes import format_size
 
 
 def repo_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def list_files(repo: str) -> dict[str, RemoteFile]:
-    api = hub.HfApi()
-    timeout = httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS)
-    commit = str(api.model_info(repo, timeout=timeout).sha)  # type: ignore[arg-type]
-    files = {}
-    for entry in api.list_repo_tree(repo, revision=commit, recursive=True):
-        if isinstance(entry, hub.RepoFile):
-            sha256 = entry.lfs.sha256 if entry.lfs else None
-            file = RemoteFile(repo, commit, entry.path, entry.size, sha256 or entry.blob_id, sha256)
-            # These become paths here.
-            if commit.isalnum() and file.blob_id.isalnum() and ".." not in file.name.split("/") and file.name[0] != "/":
-                files[file.name] = file
-    return files
+def path_of(file: RemoteFile) -> Path:
+    return repo_folder(file.repo) / "snapshots" / file.commit / file.name
 
 
-def stream(file: RemoteFile, start: int = 0) -> Iterator[bytes]:
-    """The file's bytes from `start` on."""
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    url = hub.hf_hub_url(file.repo, file.name, revision=file.commit)
-    timeout = httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, connect=CONNECT_SECONDS)
-    with hub.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
-        hf_raise_for_status(response)
-        skip = 0 if response.status_code == 206 else start  # a server may ignore the range
-        for data in response.iter_bytes():
-            yield data[skip:]
-            skip = max(0, skip - len(data))
+def _blob_of(file: RemoteFile) -> Path:
+    return repo_folder(file.repo) / "blobs" / file.blob_id
 
 
-def fetch(file: RemoteFile, on_bytes: Callable[[int], None]) -> None:
-    if file.path.exists():
+def _partial_of(file: RemoteFile) -> Path:
+    return _blob_of(file).with_suffix(".incomplete")
+
+
+def _bytes_here(file: RemoteFile) -> int:
+    sizes = [0]
+    for path in (_partial_of(file), _blob_of(file), path_of(file)):  # in the order in which it moves
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return min(max(sizes), file.size)
+
+
+def fetch_weights(files: Sequence[RemoteFile], name: str, report: Report) -> None:
+    total, here = sum(file.size for file in files), sum(map(_bytes_here, files))
+    check_free_space(repo_folder(files[0].repo), total - here, f"Downloading {name}")
+    resumed = f", of which {format_size(total - here)} is left" if here else ""
+    message = f"Downloading {name} ({format_size(total)}{resumed})"
+
+    def progress() -> Progress:
+        return Progress("download", message, sum(map(_bytes_here, files)), total)
+
+    report(progress())
+    in_parallel(lambda file, transfer: fetch(file, transfer, xet=True), files, report, progress)
+    report(progress())
+
+
+def fetch(file: RemoteFile, transfer: Transfer, xet: bool = False) -> None:
+    path, blob, partial = path_of(file), _blob_of(file), _partial_of(file)
+    if path.exists():
         return
-    if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:  # the Hub serves these only by its own protocol
-        hub.hf_hub_download(file.repo, file.name, revision=file.commit)
-        on_bytes(file.size)
-        return
-    if not file.blob.exists():
-        _fetch_blob(file, on_bytes)
-    file.path.parent.mkdir(parents=True, exist_ok=True)
-    if not file.path.exists():
-        file.path.unlink(missing_ok=True)  # a link whose blob was removed
-        file.path.symlink_to(Path(*[".."] * (file.name.count("/") + 2), "blobs", file.blob_id))
-
-
-def _fetch_blob(file: RemoteFile, on_bytes: Callable[[int], None]) -> None:
-    file.blob.parent.mkdir(parents=True, exist_ok=True)
-    with file.partial.open("a+b") as partial:
-        while not try_lock(partial.fileno()):  # another process is fetching it
-            on_bytes(0)
-            time.sleep(0.2)
-        if file.blob.exists():
-            file.partial.unlink(missing_ok=True)
-            return
-        failures = 0
-        while (have := partial.seek(0, 2)) < file.size:
-            try:
-                for data in stream(file, have):
-                    partial.write(data)
-                    on_bytes(len(data))
-            except httpx2.TransportError:
-                if failures >= RETRIES:
-                    raise
-            failures = 0 if partial.tell() > have else failures + 1
-            if failures > RETRIES:
-                break
-            time.sleep(0.5 * failures)
-        partial.seek(0)
-        if have != file.size or file.sha256 not in (None, hashlib.file_digest(partial, "sha256").hexdigest()):
-            file.partial.unlink()
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    while (descriptor := claim(partial, os.O_RDWR | os.O_CREAT)) is None:
+        transfer.pause(0.2)  # another process is fetching it
+        blob.parent.mkdir(parents=True, exist_ok=True)  # in case the cache has been cleared meanwhile
+    with os.fdopen(descriptor, "r+b") as output:
+        transfer.on_stop.append(output.close)  # which frees the lock, even if this thread is stuck on the network
+        transfer.pause()
+        if path.exists() or blob.exists():
+            partial.unlink()
+        elif _complete(file, output, transfer, xet):
+            partial.rename(blob)
+        else:
+            partial.unlink()
             raise DownloadError(f"{file.name} from {file.repo} arrived damaged, and was discarded. Try again.")
-        file.partial.rename(file.blob)
+        _link(path, blob)
+
+
+def _complete(file: RemoteFile, output: BinaryIO, transfer: Transfer, xet: bool) -> bool:
+    """Returns whether it is intact. It is hashed as it comes, so only the bytes of an earlier run are read back."""
+    digest = hashlib.sha256()
+    while data := output.read(1 << 22):
+        digest.update(data)
+    for data in remote.read(file, output.tell(), file.size, transfer, xet):
+        output.write(data)
+        output.flush()
+        digest.update(data)
+    os.fsync(output)
+    transfer.pause()
+    return output.tell() == file.size and file.sha256 in (None, digest.hexdigest())
+
+
+def _link(path: Path, blob: Path) -> None:
+    if path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # a link whose blob was removed
+    try:
+        path.symlink_to(os.path.relpath(blob, path.parent))
+    except FileExistsError:  # another process has just made it
+        pass
+    except OSError:  # the disk has no links, as with exFAT or some network shares
+        blob.rename(path)

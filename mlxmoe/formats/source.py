@@ -8,16 +8,18 @@ from pathlib import Path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.formats import hub, huggingface, tokenizer
+from mlxmoe.formats import folders, hub, huggingface, safetensors, tokenizer
 from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.config import read_json
 from mlxmoe.formats.gguf import reader as gguf
 from mlxmoe.formats.gguf import variants
+from mlxmoe.formats.reference import Reference, snapshot_in
 from mlxmoe.progress import Report
 
 Source = str | os.PathLike[str]
 
 
-def resolve(source: Source) -> Path | hub.Reference:
+def resolve(source: Source) -> Path | Reference:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise OptionError(f"The model must be a Hub id or a path, not {source!r}.")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -26,17 +28,31 @@ def resolve(source: Source) -> Path | hub.Reference:
             raise CheckpointError(f"Cannot read {path}: permission denied.")
         if not (path.is_dir() or path.is_file()):
             raise CheckpointError(f"{path} is neither a folder nor a regular file. Give a model's folder or file.")
-        return _only_gguf_in(path.absolute()) or path.absolute()
-    if isinstance(source, str) and (reference := hub.Reference.parse(source)):
+        if path.name.startswith("._") and path.is_file():
+            raise CheckpointError(f"{path} is only macOS's metadata. Give {path.with_name(path.name[2:])}.")
+        return _model_in(path.absolute()) if path.is_dir() else path.absolute()
+    folders.refuse_broken_link(path)
+    if isinstance(source, str) and (reference := Reference.parse(source)):
         return reference
     raise CheckpointError(f"{path} does not exist. Give a model's folder or file, or a Hub id such as owner/name.")
 
 
-def _only_gguf_in(folder: Path) -> Path | None:
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    if any(name.endswith(".safetensors") for name in names) or not variants.models_among(names):
-        return None
-    return folder / variants.choose(str(folder), names, None)[0]
+def _model_in(folder: Path) -> Path:
+    """The folder, or the GGUF model in it."""
+    folder = snapshot_in(folder, "main") or folder  # a repository that was copied out of the Hugging Face cache
+    names = folders.file_names(folder)
+    if not safetensors.holds_model(names):
+        if not variants.models_among(names):  # a split model is published in a folder named for its quantization
+            deeper = (name.partition("/") for name in folders.file_names(folder, depth=1))
+            names = [
+                f"{inner}/{name}" for inner, _, name in deeper if variants.is_quantization(inner) and inner in name
+            ]
+        if variants.models_among(names):
+            file = folder / variants.choose(str(folder), names, None)[0]
+            folders.refuse_broken_link(file)
+            return file
+    folders.refuse_broken_link(folder / "config.json")
+    return folder
 
 
 def local_path(source: Source) -> Path | None:
@@ -50,17 +66,31 @@ def name_of(source: Source) -> str:
 
 
 def locate(source: Source, report: Report) -> Path:
+    """The model's folder or file, downloaded if need be."""
     found = resolve(source)
-    return found if isinstance(found, Path) else hub.fetch_model(found, report)
+    return found if isinstance(found, Path) else hub.fetch_model(found, _check_outline, report)
+
+
+def _check_outline(location: Path) -> None:
+    open_checkpoint(location, has_data=False).load_tokenizer()
 
 
 def open_checkpoint(location: Path, has_data: bool = True) -> Checkpoint:
-    return gguf.open_file(location) if gguf.is_gguf(location) else huggingface.open_folder(location, has_data)
+    if location.is_dir():
+        folders.refuse_draft_head(read_json(location / "config.json"), location)
+    if not gguf.is_gguf(location):
+        return huggingface.open_folder(location, has_data)
+    try:
+        return gguf.open_file(location)
+    except CheckpointError:
+        if variants.is_draft_head(location.name):  # which has its model's metadata, and few of its tensors
+            raise folders.draft_head_error(location) from None
+        raise
 
 
 def _outline(source: Source, with_headers: bool) -> AbstractContextManager[Path]:
     found = resolve(source)
-    return nullcontext(found) if isinstance(found, Path) else hub.outline(found, with_headers)
+    return nullcontext(found) if isinstance(found, Path) else hub.outline(found, with_headers, lambda _: None)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlxmoe.errors import StorageError
@@ -34,14 +34,15 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-def _claim(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if it is taken or gone."""
+def claim(path: Path, flags: int = os.O_RDONLY) -> int | None:
+    """A descriptor that holds the lock of a folder or a file, or None if it is taken or gone."""
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, flags, 0o666)
     except FileNotFoundError:
         return None
-    if try_lock(descriptor) and folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat()):
-        return descriptor
+    with suppress(FileNotFoundError):
+        if try_lock(descriptor) and os.path.samestat(os.fstat(descriptor), path.stat()):
+            return descriptor
     os.close(descriptor)
     return None
 
@@ -49,7 +50,7 @@ def _claim(folder: Path) -> int | None:
 def remove_abandoned(parent: Path) -> None:
     """Remove what killed processes left."""
     for folder in parent.glob(f".*{SUFFIX}"):
-        if (descriptor := _claim(folder)) is not None:
+        if (descriptor := claim(folder)) is not None:
             shutil.rmtree(folder, ignore_errors=True)
             os.close(descriptor)
 
@@ -62,7 +63,7 @@ def staging(destination: Path, while_waiting: Callable[[], object]) -> Iterator[
         while True:
             remove_abandoned(destination.parent)
             folder.mkdir(parents=True, exist_ok=True)
-            if (descriptor := _claim(folder)) is not None:
+            if (descriptor := claim(folder)) is not None:
                 break
             while_waiting()
             time.sleep(0.2)

@@ -164,7 +164,7 @@ def test_a_hub_reference_downloads_only_its_variant(hub, original):
     assert dict(hub.downloads).keys() == {f"Q8_0/tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)}
     hub.downloads.clear()
     mlxmoe.load(f"{REPO}/tiny-Q4_K_M.gguf").close()
-    assert hub.downloads == [("tiny-Q4_K_M.gguf", 0)]
+    assert dict(hub.downloads).keys() == {"tiny-Q4_K_M.gguf"}
     hub.stop()
     for source in (
         REPO,
