@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mlx_lm import tokenizer_utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -11,9 +11,9 @@ from mlxmoe.architectures.skeleton import tokenizer_defaults
 from mlxmoe.errors import CheckpointError
 from mlxmoe.files import decode_text
 from mlxmoe.formats.config import read_json, sections
+from mlxmoe.formats.generation_config import end_tokens
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
 from mlxmoe.formats.template_limits import limited_rendering
-from mlxmoe.options import is_whole
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 FILES = (
@@ -46,7 +46,7 @@ def load_from_folder(folder: Path) -> TokenizerWrapper | None:
     if not any((folder / name).is_file() for name in VOCABULARIES):
         return None
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    ends = [token for source in (*sections(config), generation) for token in _ids(source.get("eos_token_id"))]
+    ends = [token for source in (*sections(config), generation) for token in end_tokens(source.get("eos_token_id"))]
     with tempfile.TemporaryDirectory() as clean:
         copy_files(folder, Path(clean))
         if config:
@@ -72,10 +72,6 @@ def load_from_folder(folder: Path) -> TokenizerWrapper | None:
 
 def missing(location: Path) -> NoReturn:
     raise CheckpointError(f"{location} has no tokenizer. Copy the original model's tokenizer files into it.")
-
-
-def _ids(value: Any) -> list[int]:
-    return [token for token in (value if isinstance(value, list) else [value]) if is_whole(token)]
 
 
 def add_end_of_turn(tokenizer: TokenizerWrapper) -> None:
