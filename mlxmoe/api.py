@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -13,7 +15,7 @@ from mlxmoe.engine.client import Client
 from mlxmoe.engine.engine import Request
 from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import Error, OptionError
-from mlxmoe.formats.source import Source, open_tokenizer
+from mlxmoe.formats.source import Source, open_tokenizer, peek
 from mlxmoe.model import Model, engine_of
 from mlxmoe.models import description
 from mlxmoe.models.description import Description
@@ -47,7 +49,9 @@ def load_tokenizer(source: Source) -> TokenizerWrapper:
 def describe(source: Source, **options: Any) -> Description:
     """What `load` would do with the same options, without loading, converting or downloading the weights."""
     checked = LoadOptions.from_keywords(options)
-    return run_apart(lambda: description.describe(source, checked, rank_count()))
+    with peek(source) as open_index:
+        found = run_apart(lambda: description.describe(source, open_index(), checked, rank_count()))
+    return replace(found, files=[name for name in found.files if Path(name).exists()])  # stand-ins have gone
 
 
 def stream_generate(model: Model | Source, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:

@@ -16,11 +16,13 @@ from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.thread import EngineThread
 from mlxmoe.formats import tokenizer as tokenizers
 from mlxmoe.formats.copies import prepare
+from mlxmoe.formats.generation_config import recommended_sampling
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.kernels.interface import Interrupted
 from mlxmoe.kv.cache import Cache
+from mlxmoe.models.description import check_fits
 from mlxmoe.models.loading import LoadedModel, Watch, survey
 from mlxmoe.models.tuning import Tuning
 from mlxmoe.options import LoadOptions, whole_number
@@ -28,9 +30,6 @@ from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import parse_size
 from mlxmoe.stats import Stats
 from mlxmoe.text.prompts import token_ids
-
-DEFAULT_TEMPERATURE = 0.7
-_SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Model:
@@ -58,9 +57,11 @@ class Model:
     ) -> None:
         if peers := invite(source, options, report):
             opened.callback(peers.close)
-        checkpoint = prepare(source, Recipe(options.bits, options.expert_bits), backend, report)
+        fits = (lambda _: None) if peers else partial(check_fits, source, options)
+        checkpoint = prepare(source, Recipe(options.bits, options.expert_bits), backend, report, fits)
         self._tokenizer = checkpoint.load_tokenizer()
-        self._location, self._generation_config = checkpoint.location, checkpoint.generation_config
+        self._location = checkpoint.location
+        self._sampling = recommended_sampling(checkpoint.generation_config, source, report)
         checkpoint = peers.agree_on(checkpoint, backend) if peers else checkpoint
         tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
         found = survey(checkpoint, backend, options, report, tuning, may_fuse=not watch)
@@ -84,13 +85,7 @@ class Model:
     @property
     def sampling(self) -> dict[str, Any]:
         """The generation options that the model's makers recommend for chat."""
-        config = self._generation_config
-        if config.get("do_sample") is False:
-            return {"temperature": 0.0}
-        stated = {name: config[name] for name in _SAMPLING_OPTIONS if config.get(name) is not None}
-        if stated.get("top_k") == -1:  # how some say "off"
-            del stated["top_k"]
-        return {"temperature": DEFAULT_TEMPERATURE} | stated
+        return dict(self._sampling)
 
     def stats(self) -> Stats:
         """Never blocks, and is safe from any thread."""

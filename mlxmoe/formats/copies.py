@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -26,9 +27,11 @@ FORMAT_VERSION = 1
 _WAITING = Progress("note", "Waiting for another process that is converting the same model.")
 
 
-def prepare(source: Source, recipe: Recipe, backend: str, report: Report) -> Checkpoint:
+def prepare(
+    source: Source, recipe: Recipe, backend: str, report: Report, check: Callable[[Checkpoint], object] = lambda _: None
+) -> Checkpoint:
     """The checkpoint to run: the source itself if it will do, and otherwise a copy that is made once."""
-    location = locate(source, report)
+    location = locate(source, report, check)
     record = _record(source, location, recipe)
     copy = _cached_place(record)
     # One back end may need a copy of a GGUF file that the other reads in place. So too with EXL3.

@@ -11,7 +11,7 @@ MAX_DEPTH = 4  # of folders within a repository
 
 # Finder's "a copy.gguf", iCloud's "a 2.gguf", a browser's "a (1).gguf" and Windows's "a - Copy.gguf".
 _DUPLICATE = re.compile(r"( copy( \d+)?| \d+| ?\(\d+\)| - Copy( \(\d+\))?)(?=\.\w+$)")
-_DRAFT_CLASS = re.compile(r"eagle3|^eagle|CausalLMEagle|dflash|dspark|DraftModel|AssistantFor", re.IGNORECASE)
+_DRAFT_CLASS = re.compile(r"Eagle3|^Eagle[A-Z]|CausalLMEagle|DFlash|DSpark|DraftModel|AssistantFor")
 
 
 def is_hidden(name: str) -> bool:

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import Error
 from mlxmoe.files import cache_folder
-from mlxmoe.formats import folders, huggingface
+from mlxmoe.formats import folders, huggingface, ollama
 from mlxmoe.formats.config import read_config, read_json
 from mlxmoe.formats.copies import RECORD
 from mlxmoe.formats.gguf.metadata import Metadata
@@ -122,16 +122,8 @@ def _lm_studio() -> Iterator[Candidate]:
 
 
 def _ollama() -> Iterator[Candidate]:
-    """A manifest at manifests/HOST/OWNER/NAME/TAG names the model's file among the blobs."""
-    root = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama/models")
-
     def model(manifest: Path) -> LocalModel | None:
-        name = f"{manifest.parts[-3]}/{manifest.parts[-2]}:{manifest.name}".removeprefix("library/")
-        layers = read_json(manifest).get("layers")
-        for layer in layers if isinstance(layers, list) else ():
-            if isinstance(layer, dict) and layer.get("mediaType") == "application/vnd.ollama.image.model":
-                return _file_model(root / "blobs" / str(layer.get("digest")).replace(":", "-"), name, "Ollama")
-        return None
+        return _file_model(ollama.model_file(manifest), ollama.name_of(manifest), "Ollama")
 
-    for manifest in sorted(root.glob("manifests/*/*/*/[!.]*")):
+    for manifest in ollama.manifests():
         yield partial(model, manifest)

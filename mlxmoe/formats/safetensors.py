@@ -25,7 +25,7 @@ DTYPES = {
 }  # fmt: skip
 _FP8_DTYPES = {"F8_E4M3": "uint8", "F8_E8M0": "uint8"}  # bytes, as MLX loads them
 
-_SIDECAR = re.compile(r"^optiq[/_]|^(model[-_.])?(mtp|eagle3|dflash|mmproj)[-_./]")
+_SIDECAR = re.compile(r"/|^optiq_|^(model[-_.])?(mtp|eagle3|dflash|mmproj)[-_.]")
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

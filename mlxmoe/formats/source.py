@@ -1,14 +1,15 @@
 """From what the user typed to a checkpoint."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.formats import folders, hub, huggingface, safetensors, tokenizer
+from mlxmoe.formats import folders, hub, huggingface, ollama, safetensors, tokenizer
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import read_json
 from mlxmoe.formats.gguf import reader as gguf
@@ -28,13 +29,17 @@ def resolve(source: Source) -> Path | Reference:
             raise CheckpointError(f"Cannot read {path}: permission denied.")
         if not (path.is_dir() or path.is_file()):
             raise CheckpointError(f"{path} is neither a folder nor a regular file. Give a model's folder or file.")
-        if path.name.startswith("._") and path.is_file():
-            raise CheckpointError(f"{path} is only macOS's metadata. Give {path.with_name(path.name[2:])}.")
-        return _model_in(path.absolute()) if path.is_dir() else path.absolute()
+        return _model_in(path.absolute()) if path.is_dir() else _model_at(path.absolute())
     folders.refuse_broken_link(path)
     if isinstance(source, str) and (reference := Reference.parse(source)):
         return reference
     raise CheckpointError(f"{path} does not exist. Give a model's folder or file, or a Hub id such as owner/name.")
+
+
+def _model_at(file: Path) -> Path:
+    if file.name.startswith("._"):
+        raise CheckpointError(f"{file} is only macOS's metadata. Give {file.parent / file.name[2:]}.")
+    return ollama.model_file(file) if ollama.is_manifest(file) else file
 
 
 def _model_in(folder: Path) -> Path:
@@ -65,14 +70,16 @@ def name_of(source: Source) -> str:
     return str(path.resolve()) if (path := local_path(source)) else str(source)
 
 
-def locate(source: Source, report: Report) -> Path:
-    """The model's folder or file, downloaded if need be."""
+def locate(source: Source, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
+    """The model's folder or file. Before a download its headers are opened, and `check` may refuse it by them too."""
+
+    def check_outline(location: Path) -> None:
+        checkpoint = open_checkpoint(location, has_data=False)
+        checkpoint.load_tokenizer()
+        check(checkpoint)
+
     found = resolve(source)
-    return found if isinstance(found, Path) else hub.fetch_model(found, _check_outline, report)
-
-
-def _check_outline(location: Path) -> None:
-    open_checkpoint(location, has_data=False).load_tokenizer()
+    return found if isinstance(found, Path) else hub.fetch_model(found, check_outline, report)
 
 
 def open_checkpoint(location: Path, has_data: bool = True) -> Checkpoint:
@@ -94,10 +101,13 @@ def _outline(source: Source, with_headers: bool) -> AbstractContextManager[Path]
 
 
 @contextmanager
-def peek(source: Source) -> Iterator[Checkpoint]:
-    """The index alone. Nothing large is downloaded, so the tensors must not be read."""
+def peek(source: Source) -> Iterator[Callable[[], Checkpoint]]:
+    """A function that opens the index alone. Nothing large is downloaded, so the tensors must not be read.
+
+    The headers are fetched on this thread, where Ctrl+C arrives; the function is for one that may use MLX.
+    """
     with _outline(source, with_headers=True) as location:
-        yield open_checkpoint(location, has_data=local_path(source) is not None)
+        yield partial(open_checkpoint, location, has_data=local_path(source) is not None)
 
 
 def open_tokenizer(source: Source) -> TokenizerWrapper:

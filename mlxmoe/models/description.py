@@ -14,7 +14,7 @@ from mlxmoe.experts.manager import memory_now
 from mlxmoe.experts.plan import make_plan
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source, peek
+from mlxmoe.formats.source import Source
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.models.loading import survey
 from mlxmoe.models.tuning import Tuning
@@ -48,10 +48,15 @@ class Description:
     plan: str  # in words
 
 
-def describe(source: Source, options: LoadOptions, ranks: int) -> Description:
-    backend = choose_backend(options.backend)
-    with peek(source) as stored:
-        size = sum(path.stat().st_size for path in stored.files)
+def check_fits(source: Source, options: LoadOptions, stored: Checkpoint) -> None:
+    """Raise what loading would, from the headers alone."""
+    found = describe(source, stored, replace(options, on_progress=None), ranks=1)
+    if found.placement is None:
+        raise CapacityError(found.plan)
+
+
+def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: int) -> Description:
+    backend, size = choose_backend(options.backend), sum(path.stat().st_size for path in stored.files)
     recipe, report = Recipe(options.bits, options.expert_bits), options.on_progress or (lambda _: None)
     encodings = recipe.encodings_for(backend, stored, report) or {}
     matrices = {path: replace(old, encoding=encodings.get(path, old.encoding)) for path, old in stored.matrices.items()}
@@ -84,7 +89,7 @@ def describe(source: Source, options: LoadOptions, ranks: int) -> Description:
     return Description(
         architecture=checkpoint.config["model_type"],
         size_bytes=size,
-        files=[str(path) for path in checkpoint.files if path.exists()],  # a download's stand-ins have gone
+        files=[str(path) for path in checkpoint.files],
         vocabulary=anatomy.vocabulary,
         parameters=parameters,
         active_parameters=parameters - idle,

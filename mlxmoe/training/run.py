@@ -55,12 +55,8 @@ def train_routers(
 
 def find_layout(source: str) -> Layout:
     """Before any weights are downloaded or loaded."""
-
-    def look() -> Layout:
-        with peek(source) as checkpoint:
-            return layout_of(checkpoint.config)
-
-    return run_apart(look)
+    with peek(source) as open_index:
+        return run_apart(lambda: layout_of(open_index().config))
 
 
 def _fit(routers: Routers, recording: Recording, layout: Layout, report: Report) -> tuple[list[LayerOutcome], Counts]:

@@ -215,6 +215,7 @@ UNRUNNABLE = {
     "acme/tiny is a draft head": config(architectures=["LlamaForCausalLMEagle3"]),
     "^acme/tiny/model.safetensors stores lm_head.weight as F4": entry(dtype="F4"),
     "^acme/tiny has .* does not use, such as model.layers.1": config(num_hidden_layers=1),
+    "cannot run": config(num_experts_per_tok=99),
     "overlaps": entry(data_offsets=[8, 8 + 320 * 64 * 4]),
     "tokenizer in acme/tiny": lambda folder: (folder / "tokenizer.json").write_text("{"),
 }
@@ -236,6 +237,12 @@ def test_a_gguf_file_is_refused_by_its_header_too(hub):
     with refuses("^acme/tiny/a-Q8_0.gguf .*'wombat'"):
         mlxmoe.load(f"{REPO}:Q8_0")
     assert hub.reached == {"a-Q8_0.gguf": 256 << 10}
+
+
+def test_a_model_that_will_not_fit_in_memory_is_not_fetched(hub):
+    with refuses("needs .* of memory"):
+        mlxmoe.load(REPO, memory="1MB")
+    assert hub.reached[WEIGHTS] == header_end(hub.folder / WEIGHTS)
 
 
 def test_the_free_space_is_checked_first(hub, monkeypatch):
