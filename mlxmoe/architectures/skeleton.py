@@ -8,7 +8,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 from mlx_lm.utils import _get_classes
 
-from mlxmoe.architectures import dbrx, opt
+from mlxmoe.architectures import dbrx, opt, vlm
 from mlxmoe.errors import CheckpointError
 
 Config = dict[str, Any]
@@ -27,6 +27,8 @@ def model_classes(config: Config) -> tuple[Any, Any]:
         raise CheckpointError("config.json has no model_type, so the architecture is unknown. Is it a language model?")
     if model_type == "opt":
         return opt.Model, opt.ModelArgs
+    if vlm.module_name(config):
+        return vlm.model_classes(config)
     try:
         model_class, arguments_class = _get_classes(config)
     except (ValueError, AttributeError, TypeError):
@@ -51,6 +53,8 @@ def build_skeleton(config: Config) -> nn.Module:
             raise ValueError(f"num_hidden_layers is {config['num_hidden_layers']}")
         model: nn.Module = model_class(arguments_class.from_dict(config))
         _apply_rope_scaling(model, config)
+    except CheckpointError:
+        raise
     except Exception as error:  # each family fails in its own way
         raise CheckpointError(
             f"config.json is not that of a valid {config['model_type']} model: {error}. Fix it, or download it again."

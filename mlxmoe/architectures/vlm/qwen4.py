@@ -1,0 +1,44 @@
+"""Qwen3.8-Flash-Next (`qwen4_exp`) and Qwen4 (`qwen4_moe`), which have the same layers."""
+
+import re
+from typing import Any
+
+from mlx_vlm.models.qwen4_exp.config import TextConfig
+from mlx_vlm.models.qwen4_exp.language import LanguageModel
+
+from mlxmoe.architectures.vlm.text_model import Arrays, TextModel, prefixed, text_settings
+from mlxmoe.errors import CheckpointError
+
+
+class ModelArgs:
+    @staticmethod
+    def from_dict(config: dict[str, Any]) -> Any:
+        settings = text_settings(config, "qwen_sparse_attention")
+        rope = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 1.0} | settings["rope_parameters"]
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+            raise _unsupported(config, f"the RoPE type {kind!r}", "Set rope_type to default in config.json")
+        if settings.get("ple_storage"):
+            raise _unsupported(config, "its n-gram table in mlx-vlm's ple_storage", "Use a copy that holds the table")
+        # These defaults are transformers', and not mlx-vlm's.
+        settings["output_gate_type"] = settings.get("output_gate_type") or settings.get("hidden_act", "silu")
+        settings.setdefault("split_ngram_parts", 512)
+        settings.setdefault("indexer_head_dim", 256)
+        return TextConfig.from_dict(settings | {"rope_parameters": rope | {"type": "default"}})
+
+
+def _unsupported(config: dict[str, Any], feature: str, remedy: str) -> CheckpointError:
+    return CheckpointError(f"The architecture {config['model_type']!r} is not supported with {feature}. {remedy}.")
+
+
+class Model(TextModel):
+    def __init__(self, arguments: Any) -> None:
+        super().__init__(LanguageModel(arguments))
+
+    def sanitize(self, weights: Arrays) -> Arrays:
+        named = {}
+        for name, array in self.text_weights(weights).items():
+            is_channels_first = name.endswith("conv1d.weight") and array.shape[-1] != 1
+            named[re.sub(r"\.shard_(\d+)\.", r".shards.\1.", name)] = (
+                array.moveaxis(2, 1) if is_channels_first else array
+            )
+        return prefixed(named)
