@@ -4,11 +4,10 @@ import sys
 from typing import Any
 
 import mlx.nn as nn
-from mlx_lm.models.rope_utils import initialize_rope
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 from mlx_lm.utils import _get_classes
 
-from mlxmoe.architectures import dbrx, opt, vlm
+from mlxmoe.architectures import corrections, dbrx, opt, vlm
 from mlxmoe.errors import CheckpointError
 
 Config = dict[str, Any]
@@ -52,27 +51,18 @@ def build_skeleton(config: Config) -> nn.Module:
         if config.get("num_hidden_layers", 0) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is {config['num_hidden_layers']}")
         model: nn.Module = model_class(arguments_class.from_dict(config))
-        _apply_rope_scaling(model, config)
+        corrections.correct(model, config)
     except CheckpointError:
         raise
     except Exception as error:  # each family fails in its own way
         raise CheckpointError(
-            f"config.json is not that of a valid {config['model_type']} model: {error}. Fix it, or download it again."
+            f"config.json is not that of a valid {config['model_type']} model, or is of a variant that is not "
+            f"supported: {error}. Check it, or update mlxmoe."
         ) from error
     if config["model_type"] == "dbrx":
         dbrx.stack_experts(model)
     model.eval()
     return model
-
-
-def _apply_rope_scaling(model: nn.Module, config: Config) -> None:
-    """These families of mlx-lm ignore it, though Qwen's long-context models depend on it."""
-    if config["model_type"] in ("mixtral", "qwen2_moe", "qwen3_moe") and config.get("rope_scaling"):
-        for layer in model.layers:
-            plain, longest = layer.self_attn.rope, config.get("max_position_embeddings")
-            layer.self_attn.rope = initialize_rope(
-                plain.dims, plain.base, plain.traditional, config["rope_scaling"], longest
-            )
 
 
 def expert_layers(model: nn.Module) -> dict[str, tuple[str, ...]]:
