@@ -10,12 +10,13 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlxmoe.architectures.skeleton import tokenizer_defaults
 from mlxmoe.errors import CheckpointError
 from mlxmoe.files import decode_text
+from mlxmoe.formats import tiktoken
 from mlxmoe.formats.config import read_json, sections
 from mlxmoe.formats.generation_config import end_tokens
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
 from mlxmoe.formats.template_limits import limited_rendering
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", tiktoken.FILE)
 FILES = (
     *VOCABULARIES,
     "tokenizer_config.json",
@@ -39,6 +40,8 @@ def copy_files(folder: Path, destination: Path) -> None:
         except ValueError as error:
             raise CheckpointError(f"Cannot read {folder / name}: {error}.") from None
         (destination / name).write_bytes(data)
+    if (folder / tiktoken.FILE).is_file() and not (folder / "tokenizer.json").is_file():
+        tiktoken.add_tokenizer_json(destination, folder)
 
 
 def load_from_folder(folder: Path) -> TokenizerWrapper | None:
