@@ -1,6 +1,7 @@
 """What every reader returns: an index of a model's tensors, under mlx-lm's names."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,13 +20,15 @@ from mlxmoe.formats.tensors import Ragged, Stored, Tensor, dtype_of
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+# Embeddings of n-grams, and for each layer: tens of gigabytes, of which a token reads a few rows.
+_TABLE = re.compile(r"\.(ngram_embedding\.shards\.\d+|ngram_embeddings\.embedders\.\d+|embed_tokens_per_layer)$")
 
 
 @dataclass
 class Matrix:
     """The weight of a layer that can be quantized. For experts it is a stack, [experts, outputs, inputs]."""
 
-    role: Literal["expert", "router", "shared"]
+    role: Literal["expert", "router", "shared", "table"]  # a table stays on disk, and is read by row
     encoding: Encoding
     shape: Shape
     parts: dict[str, Tensor]
@@ -79,6 +82,10 @@ class Checkpoint:
         return max(sizes, key=sizes.__getitem__, default="bfloat16")
 
 
+def _role(path: str) -> Literal["router", "shared", "table"]:
+    return "router" if _ROUTER_NAMES.intersection(path.split(".")) else "table" if _TABLE.search(path) else "shared"
+
+
 EncodingOf = Callable[[str, Shape], Encoding]
 
 
@@ -86,16 +93,17 @@ def sort_tensors(
     location: Path, model: nn.Module, named: Mapping[str, Tensor], encoding_of: EncodingOf
 ) -> tuple[dict[str, Matrix], dict[str, Tensor]]:
     """Part the tensors into matrices and the rest, insisting that they are exactly what the model needs."""
-    left = dict(named)
+    left, architecture = dict(named), getattr(model, "model_type", None) or type(model).__module__.rpartition(".")[2]
+    variant = f"It is a variant of {architecture} that is not supported, or its config is wrong."
 
     def take(name: str, shape: Shape, dtype: str | None = None) -> Tensor:
         if name not in left:
-            raise CheckpointError(f"{location} lacks the tensor {name}. Is a shard missing, or the config wrong?")
+            raise CheckpointError(f"{location} lacks the tensor {name}. {variant}")
         tensor = left.pop(name)
         if tuple(tensor.shape) != shape or dtype not in (None, dtype_of(tensor)):
             raise CheckpointError(
                 f"{location} has {name} as {dtype_of(tensor)} {list(tensor.shape)}, where its config calls for "
-                f"{dtype or 'the shape'} {list(shape)}. Do the two belong together?"
+                f"{dtype or 'the shape'} {list(shape)}. {variant}"
             )
         return tensor
 
@@ -106,10 +114,7 @@ def sort_tensors(
             shape = tuple(layer.weight.shape)
             encoding = encoding_of(path, shape)
             parts = {name: take(f"{path}.{name}", part, dtype) for name, (dtype, part) in encoding.parts(shape).items()}
-            is_router = bool(_ROUTER_NAMES.intersection(path.split(".")))
-            matrices[path] = Matrix(
-                "expert" if path in experts else "router" if is_router else "shared", encoding, shape, parts
-            )
+            matrices[path] = Matrix("expert" if path in experts else _role(path), encoding, shape, parts)
 
     tensors = {
         name: take(name, tuple(placeholder.shape))
@@ -121,7 +126,6 @@ def sort_tensors(
             tensors[f"{path}.global_scale"] = take(f"{path}.global_scale", matrices[path].shape[:1])
     if left:
         raise CheckpointError(
-            f"{location} has {len(left)} tensors that its architecture does not use, such as {min(left)}. "
-            "Its config may be wrong, or it may be quantized in a way that MLX does not have."
+            f"{location} has {len(left)} tensors that its architecture does not use, such as {min(left)}. {variant}"
         )
     return matrices, tensors

@@ -90,8 +90,18 @@ def _restore_older_keys(config: Config) -> None:
     if config.get("model_type") in ("qwen3_moe", "qwen3_vl_moe_text") and "num_local_experts" in config:
         config.setdefault("num_experts", config["num_local_experts"])
     kinds = config.get("layer_types")
-    if isinstance(kinds, list) and "linear_attention" in kinds and "full_attention" in kinds:
+    if not isinstance(kinds, list):
+        return
+    if config.get("model_type") == "granitemoehybrid":
+        older = {"linear_attention": "mamba", "full_attention": "attention"}
+        config["layer_types"] = [older.get(str(kind), kind) for kind in kinds]
+    elif "linear_attention" in kinds and "full_attention" in kinds:
         config.setdefault("full_attention_interval", kinds.index("full_attention") + 1)
+    if str(config.get("model_type")).startswith("gemma4") and isinstance(config.get("per_layer_config"), dict):
+        # Its full-attention layers are all alike. If they differed, the tensors' shapes would show it.
+        own = next((each for each in config["per_layer_config"].values() if isinstance(each, dict)), {})
+        config.setdefault("global_head_dim", own.get("head_dim", config.get("head_dim")))
+        config.setdefault("num_global_key_value_heads", own.get("num_key_value_heads"))
 
 
 def first_count(config: Config, *keys: str) -> int | None:

@@ -10,13 +10,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe.architectures import dbrx
+from mlxmoe.architectures.corrections import is_offset_norm
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.formats import safetensors
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import Config, write_json
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.storage import check_free_space
-from mlxmoe.formats.tensors import Region, Stored, Tensor, dtype_of
+from mlxmoe.formats.tensors import Decoded, Region, Stored, Tensor, dtype_of
 from mlxmoe.kernels import exl3
 from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, to_host
 from mlxmoe.kernels.encodings import Encoding, Shape
@@ -26,6 +27,13 @@ from mlxmoe.sizes import format_size
 
 PIECE = 1 << 22  # weights converted at once
 SHARD_BYTES = 5 << 30
+
+
+def narrow_norms(checkpoint: Checkpoint) -> None:
+    """For a copy that other programs will open, in which a float32 norm would make every activation float32."""
+    for name, tensor in checkpoint.tensors.items():
+        if is_offset_norm(checkpoint.config, name) and isinstance(tensor, mx.array):
+            checkpoint.tensors[name] = tensor.astype(mlx_type(checkpoint.dtype))
 
 
 def write_model(
@@ -147,18 +155,23 @@ def _contents(
 def _pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, Host]]]:
     """Runs of whole rows, each with the index of its matrix in the stack."""
     is_stack, rows = len(matrix.shape) == 3, matrix.shape[-2]
-    computed = {name: to_host(files.load(part)) for name, part in matrix.parts.items() if not isinstance(part, Stored)}
+    computed = {name: to_host(files.load(part)) for name, part in matrix.parts.items() if isinstance(part, mx.array)}
 
-    def read(name: str, part: Tensor, member: int, run: slice) -> Host:
-        if not isinstance(part, Stored):
-            return (computed[name][member] if is_stack else computed[name])[run]
-        return files.copy((Stored((part.members[member],)) if is_stack else part).rows(run.start, run.stop))
+    def whole(name: str, part: Tensor, member: int) -> Stored | Host:
+        if isinstance(part, Decoded):
+            return part.member(member, files.copy)
+        if isinstance(part, Stored):
+            return Stored((part.members[member],)) if is_stack else part
+        return computed[name][member] if is_stack else computed[name]
+
+    def read(part: Stored | Host, start: int, stop: int) -> Host:
+        return files.copy(part.rows(start, stop)) if isinstance(part, Stored) else part[start:stop]
 
     step = max(1, PIECE // matrix.shape[-1])
     for member in range(matrix.shape[0] if is_stack else 1):
+        parts = {name: whole(name, part, member) for name, part in matrix.parts.items()}
         for start in range(0, rows, step):
-            run = slice(start, min(start + step, rows))
-            yield member, {name: read(name, part, member, run) for name, part in matrix.parts.items()}
+            yield member, {name: read(part, start, min(start + step, rows)) for name, part in parts.items()}
 
 
 def _decoded_pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, Host]]]:
@@ -168,6 +181,7 @@ def _decoded_pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[st
     def read(part: Tensor, member: int) -> Host:
         if isinstance(part, mx.array):
             return to_host(part)
+        assert not isinstance(part, Decoded)
         return files.member(part, member) if is_stack else files.view(part.regions[0])
 
     for member in range(matrix.shape[0] if is_stack else 1):

@@ -12,11 +12,11 @@ from mlxmoe.formats.config import Config, read_config, read_json
 from mlxmoe.formats.exl3 import reader as exl3
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.naming import rename
+from mlxmoe.formats.scaled.settings import check_settings
 from mlxmoe.formats.tensors import Region, Stored, Tensor, dtype_of
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 _MODES_WITH_BYTE_SCALES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
-_QUANTIZATION_METHODS = (None, "mxfp4", "mxfp8", "fp8", "compressed-tensors", "modelopt", "awq", "exl3")
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -82,10 +82,7 @@ def _weight_files(location: Path, folder: Path) -> list[Path]:
 
 def check_quantization(config: Config) -> None:
     exl3.check_family(config)
-    settings = config.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) and "quantization" not in config else None
-    if method not in _QUANTIZATION_METHODS:
-        raise CheckpointError(f"Weights quantized with {method} are not supported. Use the original or an MLX copy.")
+    check_settings(config)
 
 
 def _encoding(named: Mapping[str, Tensor], path: str, shape: Shape) -> Encoding:

@@ -8,16 +8,20 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import _transform_awq_weights
 
+from mlxmoe.architectures.corrections import is_offset_norm
 from mlxmoe.architectures.skeleton import expert_layers
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.config import Config
+from mlxmoe.formats.config import Config, first_count
+from mlxmoe.formats.scaled.matrices import place
+from mlxmoe.formats.scaled.weights import take_weights
 from mlxmoe.formats.tensors import Region, Stored, Tensor
-from mlxmoe.formats.tracing import Traced, split, stack, tracing_twin, untraced
+from mlxmoe.formats.tracing import Traced, split, stack, tracing_twin
 
 Arrays = dict[str, mx.array]
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "v1": "up_proj", "w2": "down_proj"}
-_ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|biases)")
+_ONE_EXPERT = re.compile(r"(.+?)(?:\.moe)?\.experts\.(\d+)\.(\w+)\.(weight|scales|biases)")
+_LAYER = re.compile(r"(?:model\.|language_model\.)+layers\.(\d+)\.")
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
 
 
@@ -31,28 +35,61 @@ def rename(
             lazy |= mx.load(str(path), format="safetensors")  # type: ignore[arg-type]
         except (RuntimeError, ValueError) as error:
             raise CheckpointError(f"MLX cannot read {path}: {error} Download or copy it again.") from None
-    if stand_ins:
-        lazy |= {name: mx.full(region.shape, mx.nan, mx.float16) for name, region in stand_ins.items()}
-        regions = {**regions, **stand_ins}
+    regions = {name: region for name, region in regions.items() if not _is_in_draft_head(config, name)}
+    scaled = take_weights(config, regions, lazy)
+    lazy |= {name: weight.decode(weight.arrays) for name, weight in scaled.items()}
+    lazy |= {name: mx.full(region.shape, mx.nan, mx.float16) for name, region in (stand_ins or {}).items()}
+    regions |= {name: weight.stand_in for name, weight in scaled.items()} | dict(stand_ins or {})
+
+    def traced(name: str) -> mx.array:
+        array = Traced(lazy[name], Stored((regions[name],)))
+        return lazy[name].astype(mx.float32) if is_offset_norm(config, name) else array
 
     def attempt(respell: Callable[[Arrays], Arrays]) -> Arrays:
-        weights = respell({name: Traced(lazy[name], Stored((region,))) for name, region in regions.items()})
         try:
+            weights = respell({name: traced(name) for name in regions})
             if hasattr(model, "sanitize"):
                 weights = tracing_twin(model).sanitize(weights)
             if any(name.endswith(".qweight") for name in weights):
                 weights, _ = _transform_awq_weights(weights, config["quantization_config"])
-            return _stack_remaining_experts(weights, expert_layers(model))
-        except KeyError as error:
-            raise CheckpointError(f"The checkpoint lacks {error}. Is a shard missing, or config.json wrong?") from None
-        except (ValueError, IndexError, TypeError) as error:
-            raise CheckpointError(f"The tensors do not fit a {config['model_type']} model: {error}") from error
+            return _stack_remaining_experts(_with_head_in_place(weights, model), expert_layers(model))
+        except (KeyError, ValueError, IndexError, TypeError) as error:
+            cause = f"the checkpoint lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(
+                f"The tensors do not fit a {family} model: {cause}. It is a variant that is not supported, or its "
+                "config is wrong."
+            ) from error
 
-    weights = attempt(_outputs_first if config["model_type"] == "gpt_oss" else dict)
-    if any(_FUSED.fullmatch(name) for name in weights if name.endswith(("gate_up_proj", "gate_up_proj.weight"))):
+    family = config["model_type"]
+    weights = None
+    if family != "qwen3_vl_moe" or not _has_outputs_first(config, regions):
+        weights = attempt(_outputs_first if family == "gpt_oss" else dict)
+    if weights is None or any(_FUSED.fullmatch(name) for name in weights if "gate_up_proj" in name):
         # Start again from the spelling that `sanitize` knows, as it changes other weights when it sees that.
-        weights = attempt(lambda fused: _one_tensor_each(fused, config["model_type"]))
-    return {name: untraced(array) for name, array in weights.items()}
+        weights = attempt(lambda fused: _one_tensor_each(fused, family))
+    return place(model, weights, list(scaled.values()))
+
+
+def _is_in_draft_head(config: Config, name: str) -> bool:
+    """DeepSeek and its kin number it as the layer after the last."""
+    count, extra = first_count(config, "num_hidden_layers"), first_count(config, "num_nextn_predict_layers")
+    match = _LAYER.match(name)
+    return bool(match and count and extra and count <= int(match[1]) < count + extra)
+
+
+def _has_outputs_first(config: Config, regions: Mapping[str, Region]) -> bool:
+    """Qwen3-VL's stacks were published with their inputs first, and transformers 5 saves them the other way round."""
+    width = first_count(config, "hidden_size")
+    axes = {"experts.gate_up_proj": 1, "experts.down_proj": 2}  # where the published ones have that width
+    stacks = ((region, axis) for name, region in regions.items() for end, axis in axes.items() if name.endswith(end))
+    return any(len(region.shape) == 3 and region.shape[axis] != width for region, axis in stacks)
+
+
+def _with_head_in_place(weights: Arrays, model: nn.Module) -> Arrays:
+    """Gemma 4's `sanitize` expects no head, but a quantized release may have one of its own."""
+    if "language_model" not in model or "lm_head" in model:
+        return weights
+    return {re.sub(r"^lm_head\.", "language_model.lm_head.", name): array for name, array in weights.items()}
 
 
 def _outputs_first(weights: Arrays) -> Arrays:
@@ -81,7 +118,7 @@ def _one_tensor_each(fused: Arrays, model_type: str) -> Arrays:
 
 def _stack_remaining_experts(weights: Arrays, layers: Mapping[str, object]) -> Arrays:
     """Stack experts that came one tensor each, where the family's `sanitize` does not."""
-    containers = {path.rpartition(".")[0]: path for path in layers}
+    containers = {path.rpartition(".")[0].removesuffix(".experts").removesuffix(".moe"): path for path in layers}
     stacks: dict[str, Arrays] = defaultdict(dict)
     for name in list(weights):
         if (match := _ONE_EXPERT.fullmatch(name)) and match[1] in containers:

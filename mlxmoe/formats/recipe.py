@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.tensors import Decoded
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding
 from mlxmoe.kernels.exl3 import Exl3, trellises_in
 from mlxmoe.kernels.metal import check as metal
@@ -30,7 +31,7 @@ class Recipe:
         quantized, matrices = self._quantized(checkpoint, report), checkpoint.matrices.values()
         is_readable = all(
             (matrix.encoding.kind in (*NATIVE_KINDS, "exl3") if backend == "native" else not matrix.encoding.block)
-            and (matrix.role != "expert" or matrix.is_in_place)
+            and (matrix.role not in ("expert", "table") or matrix.is_in_place)
             for matrix in matrices
         )
         if is_readable and not quantized:
@@ -53,7 +54,7 @@ class Recipe:
         model = build_skeleton(checkpoint.config)
         layers = dict(model.named_modules())
         allows = getattr(model, "quant_predicate", None) or (lambda *_: True)
-        widths = {"expert": self.expert_bits or self.bits, "shared": self.bits, "router": None}
+        widths = {"expert": self.expert_bits or self.bits, "shared": self.bits, "table": self.bits, "router": None}
         exceptions: dict[str, list[str]] = {}
         for path, matrix in checkpoint.matrices.items():
             bits, old = widths[matrix.role], matrix.encoding
@@ -90,6 +91,15 @@ def _in_mlx(checkpoint: Checkpoint, chosen: dict[str, Encoding], report: Report)
     for path, matrix in checkpoint.matrices.items():
         new = in_mlx(matrix.encoding, checkpoint.dtype) if checkpoint.half_type else matrix.encoding
         encodings[path] = chosen.get(path, Encoding.plain(new.dtype) if matrix.shape[-1] % new.group_size else new)
+    decoded = [
+        old
+        for path, old in checkpoint.matrices.items()
+        if isinstance(old.parts.get("weight"), Decoded) and path not in chosen
+    ]
+    if decoded:
+        size, dtype = format_size(sum(old.nbytes for old in decoded)), decoded[0].encoding.dtype
+        change = f"MLX lacks the encoding of this release's experts, so they are decoded to {dtype}, and take {size}"
+        report(Progress("warning", f"{change}; expert_bits=8 would about halve that, and round them again."))
     left = {
         path: old for path, old in checkpoint.matrices.items() if old.encoding.kind == "exl3" and path not in chosen
     }

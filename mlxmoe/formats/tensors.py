@@ -121,9 +121,18 @@ class Ragged:
         return Ragged(self.dtype, (len(members), *self.shape[1:]), members)
 
 
+@dataclass(frozen=True)
+class Decoded:
+    """A stack in an encoding that no kernel reads. It is converted, a member at a time."""
+
+    dtype: str
+    shape: Shape
+    member: Callable[[int, Callable[[Stored], Host]], Host]  # takes its index, and a way to read from disk
+
+
 # What is not simply on disk is a lazy array, which only the thread that made it can evaluate.
-Tensor = Stored | Ragged | mx.array
+Tensor = Stored | Ragged | Decoded | mx.array
 
 
 def dtype_of(tensor: Tensor) -> str:
-    return tensor.dtype if isinstance(tensor, Stored | Ragged) else type_name(tensor.dtype)
+    return type_name(tensor.dtype) if isinstance(tensor, mx.array) else tensor.dtype

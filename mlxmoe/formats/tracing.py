@@ -1,8 +1,8 @@
 """Follows tensors through mlx-lm's `sanitize`, to learn which of its results are still plain bytes on disk.
 
 `sanitize` is the only authority on a family's layout, but evaluating its results would load every expert. So it is
-given lazy arrays that remember where they lie. Slicing, splitting, stacking and reshaping keep track; any other
-operation returns an ordinary lazy array, which then has to be computed.
+given lazy arrays that remember where they lie. Slicing, splitting, stacking, reshaping and turning keep track; any
+other operation returns an ordinary lazy array, which then has to be computed.
 """
 
 from collections.abc import Callable, Sequence
@@ -60,6 +60,11 @@ class Traced(mx.array):
 
     def flatten(self, *args: Any, **kwargs: Any) -> mx.array:
         return self._reshaped(super().flatten(*args, **kwargs))
+
+    def swapaxes(self, axis1: int, axis2: int, **kwargs: Any) -> mx.array:
+        result = super().swapaxes(axis1, axis2, **kwargs)
+        keeps_first_axis = axis1 % self.ndim and axis2 % self.ndim
+        return self.follow(result, lambda view: view.swapaxes(axis1, axis2)) if keeps_first_axis else result
 
     def view(self, dtype: mx.Dtype, **kwargs: Any) -> mx.array:
         return self.follow(super().view(dtype, **kwargs), lambda view: view.view(numpy_type(type_name(dtype))))

@@ -7,6 +7,8 @@ from mlxmoe.kernels.dtypes import FLOAT_TYPES, itemsize
 
 Shape = tuple[int, ...]
 
+NVFP4_RANGE = 448 * 6  # the largest scale times the largest code; a global scale is stored as the largest weight
+
 _GROUP_SIZES: dict[str, dict[int, tuple[int, ...]]] = {
     "affine": dict.fromkeys((2, 3, 4, 5, 6, 8), (32, 64, 128)),
     "mxfp4": {4: (32,)},

@@ -41,6 +41,7 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", dict(is_tied=True)),
     "qwen3_moe, rates by layer": ("qwen3_moe", dict(encoding_of=by_layer)),
     "glm4_moe": ("glm4_moe", {}),
+    "gemma4": ("gemma4_text", dict(is_tied=True, global_head_dim=40)),
 }
 
 
@@ -77,7 +78,7 @@ def test_native_logits_in_every_placement(made, case, home):
     exact, *others = (logits_of(folder, backend="native", dtype="float32", **way) for way in ways)
     tiny.assert_close(exact, expected)
     fast, streamed = (logits_of(folder, backend="native", **way) for way in (ways[0], ways[-1]))
-    assert typical_error(fast, expected) < 3e-3
+    assert typical_error(fast, expected) < (6e-3 if case == "gemma4" else 3e-3)  # its attention is not scaled down
     assert all(np.array_equal(each, exact) for each in others) and np.array_equal(fast, streamed)
     assert not (home / "models").exists()
 

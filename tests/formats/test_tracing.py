@@ -23,6 +23,7 @@ def in_place_write(a, b):
 ON_DISK = [
     lambda a, b: a,
     lambda a, b: a[1],
+    lambda a, b: mx.concatenate([a, b]).swapaxes(-1, -2),
     lambda a, b: mx.contiguous(a[..., 1::2, :]),
     lambda a, b: a[..., ::2],
     lambda a, b: mx.split(a, 2, axis=-2)[1],
@@ -34,7 +35,7 @@ ON_DISK = [
 COMPUTED = [
     in_place_sum,
     in_place_write,
-    lambda a, b: a.swapaxes(1, 2),
+    lambda a, b: a.swapaxes(0, 1),
     lambda a, b: a[::-1],
     lambda a, b: a[mx.array([1, 0])],
     lambda a, b: a[:, ::2].reshape(-1, 6),

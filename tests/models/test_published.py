@@ -1,21 +1,90 @@
-"""Every current family, from files laid out as the published ones are, gives transformers' logits."""
+"""Every current family, from files laid out as the published ones are, gives transformers' logits.
 
+docs/models.md has a column for each of these forms; test_family_table.py keeps the two in step.
+"""
+
+import json
+
+import mlx.core as mx
+import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 import mlxmoe
 from tests.support import tiny
-from tests.support.published import FAMILIES
+from tests.support.published import EVERY_FAMILY_RELEASES, FAMILIES, needs_vlm
+from tests.support.running import BACKENDS
 
 pytestmark = pytest.mark.torch
 
-INEXACT = ("qwen3-next", "qwen3.5", "gpt-oss")
-UNKNOWN = ("qwen3.8-flash", "qwen4", "glm5.2", "glm5.3-flash", "deepseek-v4")
+TOLERANCE = 2e-4
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in INEXACT + UNKNOWN])
-def test_original(tmp_path, family):
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def published(family, tmp_path_factory):
     from tests.support.published_files import Published
 
-    folder, expected = Published(tmp_path, family).original()
-    with mlxmoe.load(folder, dtype="float32") as model:
-        tiny.assert_close(tiny.logits_of(model), expected, 1e-3)
+    return Published(tmp_path_factory.mktemp("published"), family)
+
+
+def check(folder, expected, **options):
+    (folder / "tokenizer.json").unlink(missing_ok=True)  # loading it is much of a tiny model's time
+    with mlxmoe.load(folder, dtype="float32", threads=1, **options) as model:
+        tiny.assert_close(tiny.logits_of(model), expected, TOLERANCE)
+
+
+def test_original(published):
+    folder, expected = published.original()
+    assert mlxmoe.load_tokenizer(folder).encode("the") == [264]
+    for backend in BACKENDS:
+        check(folder, expected, backend=backend, experts="streamed")
+
+
+def test_saved_again_by_transformers(published):
+    check(*published.resaved())
+
+
+def test_releases(published, family):
+    for release in {*EVERY_FAMILY_RELEASES, *FAMILIES[family].releases}:
+        check(*published.release(release))
+
+
+def test_mlx_copy(published, family, tmp_path):
+    """Made and run by the library that has the family."""
+    source, _ = published.release("mxfp4") if family == "gpt-oss" else published.original()
+    config = json.loads((source / "config.json").read_text())
+    model = _by_mlx_vlm(config) if needs_vlm(family) else _by_mlx_lm(source)
+    tiny.quantize(model, config, lambda path: None if "vision" in path else tiny.mixed_widths(path))
+    folder = tiny.save(tmp_path, config, dict(tree_flatten(model.parameters())))
+    model.set_dtype(mx.float32)
+    if needs_vlm(family):
+        logits = model.language_model(mx.array([tiny.IDS]), cache=model.language_model.make_cache()).logits
+    else:
+        logits = model(mx.array([tiny.IDS]))
+    check(folder, np.array(logits[0]))
+
+
+def _by_mlx_lm(folder):
+    from mlx_lm.utils import load_model
+
+    return load_model(folder)[0]
+
+
+def _by_mlx_vlm(config):
+    """With random weights, as it opens neither the tiny vision towers nor all that transformers writes."""
+    from mlx_vlm.utils import get_model_and_args, update_module_configs
+
+    if config["model_type"].startswith("qwen4"):
+        config["model_type"] = "qwen4_exp"
+        config["text_config"] |= {"output_gate_type": "sigmoid"}
+        config["vision_config"] |= {"deepstack_visual_indexes": []}
+    module, _ = get_model_and_args(config)
+    settings = json.loads(json.dumps(config))
+    model = module.Model(update_module_configs(module.ModelConfig.from_dict(settings), module, settings, []))
+    model.eval()
+    return tiny.randomize(model, mx.bfloat16)

@@ -69,6 +69,10 @@ def write_pair(folder, family, encoding_of=any_encoding, packs_signs=0.0, slice_
     config, rng = config_of(family, **SIZES | changes), np.random.default_rng(0)
     weights = dict(tree_flatten(tiny.random_model(config).parameters()))
     weights = layouts.one_tensor_each(weights, MIXTRAL_NAMES if family == "mixtral" else None)
+    if family == "gemma4_text":
+        weights = layouts.one_tensor_each(
+            {k.replace("experts.switch_glu", "switch_mlp"): v for k, v in weights.items()}
+        )
     decoded = {name: np.array(array) for name, array in weights.items()}
     coded = dict(decoded)
     for name in [match[1] for key in weights if (match := QUANTIZED.fullmatch(key))]:
@@ -89,7 +93,27 @@ def write_pair(folder, family, encoding_of=any_encoding, packs_signs=0.0, slice_
             biases = [each.astype(np.float32) for each in biases]
             decoded[f"{name}.bias"] = sum(biases) if axis else np.concatenate(biases)
     settings = {"tie_word_embeddings": is_tied, "quantization_config": {"quant_method": "exl3", "bits": 4.0}}
+    if family == "gemma4_text":
+        return _gemma4_pair(folder, config, settings, coded, decoded)
     return Pair(
         tiny.save(folder / "coded", config | settings, {name: mx.array(each) for name, each in coded.items()}),
         tiny.save(folder / "decoded", config, {name: mx.array(each) for name, each in decoded.items()}),
+    )
+
+
+def _gemma4_pair(folder, text_config, settings, coded, decoded):
+    """As published: inside a model that also sees, with the head outside it. mlx-lm takes only stacked experts."""
+    config = {"model_type": "gemma4", "vocab_size": text_config["vocab_size"], "text_config": text_config}
+    tied = config | {"text_config": text_config | {"tie_word_embeddings": settings["tie_word_embeddings"]}}
+    coded = {re.sub(r"^model\.", "model.language_model.", name): mx.array(each) for name, each in coded.items()}
+    stacked = {}
+    for name, each in decoded.items():
+        if ".experts." not in name:
+            stacked[name] = each
+        elif ".experts.0." in name:
+            members = [decoded[name.replace("experts.0", f"experts.{n}")] for n in range(text_config["num_experts"])]
+            stacked[name.replace("experts.0", "experts.switch_glu")] = np.stack(members)
+    return Pair(
+        tiny.save(folder / "coded", tied | settings, coded),
+        tiny.save(folder / "decoded", text_config, {name: mx.array(each) for name, each in stacked.items()}),
     )

@@ -5,6 +5,8 @@ The sizes differ from one another, so that a matrix that is turned or cut wrongl
 
 from dataclasses import dataclass
 
+from mlxmoe.architectures import vlm
+
 VOCABULARY, WIDTH, EXPERT_WIDTH, EXPERTS = 352, 192, 128, 10
 
 BASE = dict(
@@ -175,7 +177,7 @@ FAMILIES = {
             moe_intermediate_size=EXPERT_WIDTH, n_routed_experts=EXPERTS, q_lora_rank=64, o_groups=2, o_lora_rank=32,
             qk_rope_head_dim=16, sliding_window=8, compress_ratios=[0, 0, 4, 128], num_hash_layers=1,
         ),
-        "deepseek-v3", "deepseek4",
+        "deepseek-v3", "deepseek4", ("fp8-fp4",),
     ),
     "kimi-k2.5": Family(
         "Kimi K2.5",
@@ -267,3 +269,9 @@ FAMILIES = {
         "laguna", "laguna",
     ),
 }  # fmt: skip
+
+EVERY_FAMILY_RELEASES = ("fp8", "nvfp4", "ct-int4")  # each is tested in these, whether or not it is published so
+
+
+def needs_vlm(family):
+    return bool(vlm.module_name(FAMILIES[family].config))

@@ -20,11 +20,11 @@ TEMPLATE = (
 
 
 class Published:
-    """One random model, which can be written in several forms. Each returns the folder and the logits of `tiny.IDS`."""
+    """One random model, which can be written in several forms. Each returns the folder and the logits of `ids`."""
 
-    def __init__(self, root, config, seed=1):
+    def __init__(self, root, config, seed=1, ids=tiny.IDS):
         """`config` is the name of a family, or a config of one's own."""
-        self._root, self._seed = root, seed
+        self._root, self._seed, self._ids = root, seed, ids
         self.config = copy.deepcopy(FAMILIES[config].config if isinstance(config, str) else config)
         self._text = self.config.get("text_config", self.config)
         has_vision = "vision_config" in self.config
@@ -42,13 +42,16 @@ class Published:
 
     def release(self, name):
         """Quantized. The logits are transformers' on the dequantized weights."""
-        is_one_by_one = self.config["model_type"] == "qwen3_5_moe"  # its releases do not stack their experts
-        settings, stored, exact = releases.quantize(name, self._saved[1] if is_one_by_one else self._as_published())
-        folder = self._write(f"{name} dequantized", self.config, exact)
+        kind = self.config["model_type"]
+        # These are quantized with a tensor for each expert, unlike their originals.
+        is_unstacked = kind in ("qwen3_5_moe", "gemma4") or (kind in ("mistral3", "qwen3_vl_moe") and "fp8" not in name)
+        tensors = _unstacked(self._saved[1]) if is_unstacked else self._as_published()
+        settings, stored, exact = releases.quantize(name, tensors)
+        folder = self._write(f"{name} dequantized", self.config, _stacked(exact) if is_unstacked else exact)
         model = self._class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         config = copy.deepcopy(self.config)
         (config["text_config"] if config["model_type"] == "kimi_k25" else config)["quantization_config"] = settings
-        return self._write(name, config, self._with_draft_head(stored)), _logits(model)
+        return self._write(name, config, self._with_draft_head(stored)), _logits(model, self._ids)
 
     @cached_property
     def _saved(self):
@@ -60,7 +63,7 @@ class Published:
         config = transformers.AutoConfig.from_pretrained(folder)
         model = self._class.from_config(config, dtype=torch.float32, attn_implementation="eager")
         self._randomize(model)
-        logits = _logits(model)
+        logits = _logits(model, self._ids)
         model.bfloat16().save_pretrained(folder)
         return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors"), logits
 
@@ -82,16 +85,7 @@ class Published:
             }
         if kind == "qwen3_vl_moe_text":  # inputs first
             return {name: each.transpose(1, 2) if ".experts." in name else each for name, each in tensors.items()}
-        if kind in ("qwen3_5_moe_text", "mistral4"):  # stacked, with gate and up fused
-            count = self._text.get("num_experts") or self._text["n_routed_experts"]
-            for name in [name for name in tensors if name.endswith(".experts.0.gate_proj.weight")]:
-                stem = name.removesuffix(".0.gate_proj.weight")
-                gate, up, down = (
-                    torch.stack([tensors.pop(f"{stem}.{expert}.{part}_proj.weight") for expert in range(count)])
-                    for part in ("gate", "up", "down")
-                )
-                tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 1), f"{stem}.down_proj": down}
-        return tensors
+        return _stacked(tensors) if kind in ("qwen3_5_moe_text", "mistral4") else tensors
 
     def _with_draft_head(self, tensors):
         """The extra layer that drafts tokens, which transformers neither makes nor reads."""
@@ -125,9 +119,34 @@ class Published:
         return folder
 
 
-def _logits(model):
+def _stacked(tensors):
+    """The experts of a layer in two tensors, with gate and up fused."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name.endswith(".experts.0.gate_proj.weight")]:
+        stem = name.removesuffix(".0.gate_proj.weight")
+        count = sum(each.startswith(stem) for each in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{stem}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 1), f"{stem}.down_proj": down}
+    return tensors
+
+
+def _unstacked(tensors):
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name.endswith(".experts.gate_up_proj")]:
+        stem = name.removesuffix(".gate_up_proj")
+        stacks = zip(
+            ("gate", "up", "down"), (*tensors.pop(name).chunk(2, 1), tensors.pop(f"{stem}.down_proj")), strict=True
+        )
+        tensors |= {f"{stem}.{n}.{part}_proj.weight": each for part, stack in stacks for n, each in enumerate(stack)}
+    return tensors
+
+
+def _logits(model, ids):
     with torch.no_grad():
-        logits = model.eval()(input_ids=torch.tensor([tiny.IDS]), use_cache=False).logits[0].numpy()
+        logits = model.eval()(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
     assert np.isfinite(logits).all()
     return logits
 

@@ -48,9 +48,12 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 
 def random_model(config, dtype=mx.float32, seed=0):
-    """Norms and biases are random too, so that dropping or shifting one shows."""
     model_class, arguments = model_classes(config)
-    model = model_class(arguments.from_dict(config))
+    return randomize(model_class(arguments.from_dict(config)), dtype, seed)
+
+
+def randomize(model, dtype=mx.float32, seed=0):
+    """Norms and biases are random too, so that dropping or shifting one shows."""
     rng, weights = np.random.default_rng(seed), []
     for name, array in tree_flatten(model.parameters()):
         if mx.issubdtype(array.dtype, mx.floating):

@@ -1,0 +1,116 @@
+"""The families that come from mlx-vlm, at lengths where their sparse attention and their tables are at work."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import mlxmoe
+from tests.support import tiny
+from tests.support.published import FAMILIES, VOCABULARY, YARN, needs_vlm
+from tests.support.running import BACKENDS, refuses
+
+IDS = np.random.default_rng(5).integers(2, VOCABULARY, 150).tolist()
+IDS[40] = 2  # the end of a text, across which no n-gram reaches
+CHUNKS = (3, 1, 1, 37, 2, 7, 1, 1, 1, 1, 70, 1, 1, 1, 1, 1, 20)
+TABLE = dict(ple_layer_ids=[2], ngram_vocab_size_base=500, heads_per_ngram=2, ple_embed_dim=128, split_ngram_parts=4)
+
+
+def changed(family, **changes):
+    config = FAMILIES[family].config
+    return config | ({"text_config": config["text_config"] | changes} if "text_config" in config else changes)
+
+
+CASES = {
+    "qwen3.8-flash": changed(
+        "qwen3.8-flash", indexer_budget=16, indexer_n_heads=16, output_gate_type="sigmoid", **TABLE
+    ),
+    "deepseek-v4": changed(
+        "deepseek-v4", compress_ratios=[128, 4, 0, 4], rope_scaling=YARN, swiglu_limit=1.0, index_block=2, index_keep=8
+    ),
+    "glm5.2": changed("glm5.2", indexer_types=None, index_topk_freq=2, index_skip_topk_offset=1),
+    "glm5.3-flash": changed(
+        "glm5.3-flash",
+        layer_types=["linear_attention", "full_attention"] * 2,
+        swiglu_limit=1.0,
+    ),
+}
+
+
+def make(root, case):
+    from tests.support.published_files import Published
+
+    return Published(root, CASES[case], seed=4, ids=IDS)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", CASES)
+def test_any_chunks_give_the_logits_of_one_pass(tmp_path, case):
+    published = make(tmp_path, case)
+    for backend, (folder, expected) in zip(BACKENDS, (published.original(), published.resaved()), strict=False):
+        with mlxmoe.load(folder, backend=backend, experts="streamed", dtype="float32") as model:
+            cache, chunks = model.new_cache(), np.split(IDS, np.cumsum(CHUNKS)[:-1])
+            tiny.assert_close(np.concatenate([model.forward(chunk.tolist(), cache) for chunk in chunks]), expected)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", CASES)
+def test_prefixes_and_batches_do_not_change_replies(tmp_path, case):
+    folder, _ = make(tmp_path, case).original()
+    first = [{"role": "user", "content": "the first thing in the world"}]
+    second = [*first, {"role": "assistant", "content": "rewritten"}, {"role": "user", "content": "more"}]
+    options = dict(max_tokens=5, min_tokens=5, logprobs=0)
+
+    def logprobs(chunks):
+        return np.array([chunk.logprob for chunk in chunks])
+
+    with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+        fresh = logprobs(mlxmoe.stream_generate(model, second, **options))
+        alone = logprobs(mlxmoe.stream_generate(model, IDS[:21], **options))
+    with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+        mlxmoe.generate(model, first, **options)
+        streams = [mlxmoe.stream_generate(model, prompt, **options) for prompt in (second, IDS[:21])]
+        reused, beside = zip(*zip(*streams, strict=True), strict=True)
+    assert reused[-1].stats.cached_tokens > 20
+    tiny.assert_close(logprobs(reused), fresh)
+    tiny.assert_close(logprobs(beside), alone)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("changes", "feature"),
+    [
+        (dict(rope_parameters=dict(rope_type="yarn", rope_theta=1e7, factor=4)), "the RoPE type 'yarn'"),
+        (dict(ple_storage={"manifest": "table.json"}), "its n-gram table in mlx-vlm's ple_storage"),
+    ],
+)
+def test_what_mlx_vlm_would_ignore_or_open_by_itself_is_refused(folder, changes, feature):
+    (folder / "config.json").write_text(json.dumps(changed("qwen4", **changes)))
+    with refuses(f"'qwen4_moe' is not supported with {feature}"):
+        mlxmoe.describe(folder)
+
+
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules["mlx_vlm"] = None
+import mlxmoe
+for folder in sys.argv[1:]:
+    try:
+        mlxmoe.describe(folder)
+    except mlxmoe.Error as error:
+        print(error)
+"""
+
+
+def test_without_the_extra_the_error_gives_the_commands(tmp_path):
+    families = list(filter(needs_vlm, FAMILIES))
+    assert families == ["qwen3.8-flash", "qwen4", "glm5.2", "glm5.3-flash", "deepseek-v4"]
+    folders = [tiny.save(tmp_path / family, FAMILIES[family].config, {}) for family in families]
+    lines = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_EXTRA, *folders], text=True).splitlines()
+    for family, line in zip(families, lines, strict=True):
+        assert repr(FAMILIES[family].config["model_type"]) in line
+        assert "`pip install 'mlxmoe[vlm]'`" in line
+        assert "`uv tool install --python 3." in line
+        assert "'mlxmoe[serve,vlm] @ file://" in line
