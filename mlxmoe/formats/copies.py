@@ -11,7 +11,7 @@ from mlxmoe.errors import CheckpointError, StorageError
 from mlxmoe.files import cache_folder
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import Config, read_json, write_json
-from mlxmoe.formats.convert import write_model
+from mlxmoe.formats.convert import narrow_norms, write_model
 from mlxmoe.formats.exl3.reader import is_exl3
 from mlxmoe.formats.folders import is_hidden
 from mlxmoe.formats.gguf.header import part_names
@@ -68,6 +68,7 @@ def convert(source: Source, destination: Path, recipe: Recipe, overwrite: bool, 
     _check_destination(destination, local_path(source), overwrite)
     location = locate(source, report)
     checkpoint = open_checkpoint(location)
+    narrow_norms(checkpoint)
     encodings = recipe.encodings(checkpoint, report)
     with staging(destination, lambda: report(_WAITING)) as staged:
         _check_destination(destination, location, overwrite)
