@@ -20,6 +20,7 @@ ENCODINGS = {
     "ct-fp8": ("bfloat16", False),
     "ct-int8": ("bfloat16", False),
     "ct-int4": ("4-bit affine, groups of 32", False),
+    "ct-asymmetric": ("4-bit affine, groups of 64", False),
     "ct-packed-int8": ("8-bit affine, groups of 64", False),
     "nvfp4": ("nvfp4", True),
     "ct-nvfp4": ("nvfp4", True),
@@ -96,7 +97,7 @@ UNSUPPORTED = {
     "format sparse-bitmask": compressed() | dict(sparsity_config={"format": "sparse-bitmask"}),
     "rotations": compressed() | dict(transform_config={"config_groups": {"u": {"type": "hadamard"}}}),
     "3-bit codes": compressed(num_bits=3),
-    "asymmetric codes": compressed(symmetric=False),
+    "asymmetric codes": compressed(symmetric=False) | dict(format="int-quantized"),
     "activation order": compressed(actorder="group"),
 }
 

@@ -58,6 +58,8 @@ def test_mlx_copy(published, family, tmp_path):
     """Made and run by the library that has the family."""
     source, _ = published.release("mxfp4") if family == "gpt-oss" else published.original()
     config = json.loads((source / "config.json").read_text())
+    if family == "gpt-oss":
+        config["rope_scaling"]["truncate"] = True  # which mlx-lm does, whatever the config says
     model = _by_mlx_vlm(config) if needs_vlm(family) else _by_mlx_lm(source)
     tiny.quantize(model, config, lambda path: None if "vision" in path else tiny.mixed_widths(path))
     folder = tiny.save(tmp_path, config, dict(tree_flatten(model.parameters())))

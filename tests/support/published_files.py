@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cached_property
 
 import numpy as np
@@ -82,6 +83,12 @@ class Published:
         if kind == "kimi_k2":
             return {
                 name.replace("model.blocks.", "model.layers.").removeprefix("model."): tensors[name] for name in tensors
+            }
+        if kind == "deepseek_v4":
+            older = {"embed_tokens": "embed", "hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
+            pattern = "|".join(map(re.escape, older))
+            return {
+                re.sub(pattern, lambda m: older[m[0]], name.removeprefix("model.")): tensors[name] for name in tensors
             }
         if kind == "qwen3_vl_moe_text":  # inputs first
             return {name: each.transpose(1, 2) if ".experts." in name else each for name, each in tensors.items()}

@@ -95,6 +95,21 @@ def packed_integers(name, weight, bits=4, group_size=32):
         return stored, (codes * scale[..., None]).flatten(-2)
 
 
+def asymmetric_int4(name, weight):
+    if is_linear(name):
+        groups = weight.unflatten(-1, (-1, 64))
+        scale = _short((groups.amax(-1) - groups.amin(-1)) / 15, 4)
+        zeros = (-groups.amin(-1) / scale).round().clamp(0, 15).long()
+        codes = ((groups / scale[..., None]).round().long() + zeros[..., None]).clamp(0, 15)
+        stored = {
+            name + "_packed": _nibbles(codes.flatten(-2)).view(torch.int32),
+            name + "_scale": scale.bfloat16(),
+            name + "_zero_point": _nibbles(zeros.mT).flatten().view(torch.int32).view(*zeros.mT.shape[:-1], -1).mT,
+            name + "_shape": torch.tensor(weight.shape, dtype=torch.int32),
+        }
+        return stored, ((codes - zeros[..., None]) * scale[..., None]).flatten(-2)
+
+
 def nvfp4(name, weight, is_modelopt=True):
     if is_linear(name):
         groups, whole = weight.unflatten(-1, (-1, 16)), _short(weight.abs().max() / (6 * E4M3_MAX), 2)
@@ -145,7 +160,7 @@ def deepseek_v4(name, weight):
 
 
 def _compressed(layout, num_bits, type, strategy, **more):
-    weights = dict(symmetric=True, num_bits=num_bits, type=type, strategy=strategy, **more)
+    weights = dict(symmetric=True, num_bits=num_bits, type=type, strategy=strategy) | more
     groups = {"group_0": dict(targets=["Linear"], weights=weights)}
     return dict(
         quant_method="compressed-tensors", quantization_status="compressed", format=layout, config_groups=groups
@@ -164,6 +179,10 @@ RELEASES = {
     "ct-fp8": (channel_fp8, _compressed("float-quantized", 8, "float", "channel")),
     "ct-int8": (channel_int8, _compressed("int-quantized", 8, "int", "channel")),
     "ct-int4": (packed_integers, _compressed("pack-quantized", 4, "int", "group", group_size=32)),
+    "ct-asymmetric": (
+        asymmetric_int4,
+        _compressed("pack-quantized", 4, "int", "group", group_size=64, symmetric=False),
+    ),
     "ct-packed-int8": (
         partial(packed_integers, bits=8, group_size=None),
         _compressed("pack-quantized", 8, "int", "channel", group_size=None),

@@ -83,11 +83,15 @@ def _parts(pieces: Sequence[Piece], encoding: Encoding) -> dict[str, Tensor]:
     def as_words(codes: Region) -> Region:
         return Region.packed(codes.path, codes.offset, "uint32", (*codes.shape[:-1], _row_bytes(codes) // 4))
 
-    def scales_of(region: Region, weight: ScaledWeight) -> mx.array:
-        shape = (*weight.shape[:-1], weight.shape[-1] // encoding.group_size)
-        scales = mx.broadcast_to(weight.spread(weight.arrays["scales"], encoding.group_size), shape)
-        rows, size = _same_rows(region, Region.packed(Path(), 0, "uint8", shape)), shape[-1]
-        return mx.as_strided(mx.contiguous(scales), (*region.shape[:-1], size), rows.strides, rows.offset)
+    def by_group(grid_of: Callable[[ScaledWeight], mx.array]) -> mx.array:
+        """From something that each block has to the same for each of MLX's groups."""
+        joined = []
+        for region, weight in pieces:
+            shape = (*weight.shape[:-1], weight.shape[-1] // encoding.group_size)
+            whole = mx.contiguous(mx.broadcast_to(weight.spread(grid_of(weight), encoding.group_size), shape))
+            rows = _same_rows(region, Region.packed(Path(), 0, "uint8", shape))  # so strides count elements
+            joined.append(mx.as_strided(whole, rows.shape, rows.strides, rows.offset))
+        return mx.concatenate(joined)
 
     parts: dict[str, Tensor] = {
         "weight": Stored(tuple(_same_rows(region, as_words(weight.regions["codes"])) for region, weight in pieces))
@@ -95,13 +99,18 @@ def _parts(pieces: Sequence[Piece], encoding: Encoding) -> dict[str, Tensor]:
     if all(_has_mlx_scales(weight, encoding) for _, weight in pieces):
         parts["scales"] = Stored(tuple(_same_rows(region, weight.regions["scales"]) for region, weight in pieces))
     else:
-        parts["scales"] = mx.concatenate([scales_of(*piece) for piece in pieces])
+        parts["scales"] = by_group(lambda weight: weight.arrays["scales"])
     if encoding.kind == "affine":
-        parts["biases"] = -(1 << encoding.bits - 1) * mx.concatenate([scales_of(*piece) for piece in pieces])
+        parts["biases"] = by_group(_biases)
     if any(_has_factor(weight) for _, weight in pieces):
         factors = [mx.broadcast_to(factor_of(weight.arrays), region.shape[:1]) for region, weight in pieces]
         parts["global_scale"] = NVFP4_RANGE * mx.concatenate(factors)
     return parts
+
+
+def _biases(weight: ScaledWeight) -> mx.array:
+    scales = weight.arrays["scales"]
+    return (-weight.zero_points(weight.arrays) * scales).astype(scales.dtype)
 
 
 def _has_mlx_scales(weight: ScaledWeight, encoding: Encoding) -> bool:

@@ -58,8 +58,8 @@ def _unsupported_compression(settings: Config) -> str | None:
     for scheme in weight_schemes(settings):
         if scheme.get("num_bits") not in (4, 8):
             return f"{scheme.get('num_bits')}-bit codes"
-        if scheme.get("symmetric") is False:
-            return "asymmetric codes (zero points)"
+        if scheme.get("symmetric") is False and settings.get("format") not in ("pack-quantized", "mixed-precision"):
+            return "asymmetric codes that are not packed"
         if scheme.get("actorder") in (True, "group", "dynamic"):
             return "groups in activation order (actorder)"
     return None

@@ -17,7 +17,7 @@ from mlxmoe.kernels.dtypes import FLOAT_TYPES, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.options import is_whole
 
-Code = Literal["e4m3", "e2m1", "int8", "offset4", "offset8"]  # an offset code is an integer plus half its range
+Code = Literal["e4m3", "e2m1", "int8", "offset4", "offset8"]  # an offset code is an integer plus its zero point
 
 BITS = {"e4m3": 8, "e2m1": 4, "int8": 8, "offset4": 4, "offset8": 8}
 NVFP4_GROUP = 16
@@ -37,7 +37,7 @@ class ScaledWeight:
 
     code: Code
     block: tuple[int, int]  # the rows and columns that share a scale
-    regions: dict[str, Region]  # `codes` and `scales`, with equally many axes; for NVFP4, `factor` or `divisor`
+    regions: dict[str, Region]  # `codes` and `scales`, with equally many axes; maybe `zeros`, `factor` or `divisor`
     arrays: dict[str, mx.array]  # the same, lazily
     stand_in: Region  # where the decoded weight would lie
 
@@ -53,7 +53,17 @@ class ScaledWeight:
         elif scales.dtype == mx.uint8:  # E8M0, which is a float32's exponent
             scales = (scales.astype(mx.uint32) << 23).view(mx.float32)
         scales = self.spread(scales.astype(mx.float32) * factor_of(parts))
-        return (_values(self.code, parts["codes"]) * scales).astype(mlx_type(self.stand_in.dtype))
+        values = _values(self.code, parts["codes"])
+        if self.code in ("offset4", "offset8"):
+            values = values - self.spread(self.zero_points(parts))
+        return (values * scales).astype(mlx_type(self.stand_in.dtype))
+
+    def zero_points(self, parts: Mapping[str, mx.array]) -> mx.array:
+        """Half the range, or one for each scale. Those are packed like the codes, but down the columns."""
+        if "zeros" not in parts:
+            return mx.full((1, 1), 1 << BITS[self.code] - 1, mx.float32)
+        columns = _values(self.code, mx.contiguous(parts["zeros"].swapaxes(-1, -2)))
+        return columns[..., : self.shape[-2]].swapaxes(-1, -2)
 
     def spread(self, scales: mx.array, group: int = 1) -> mx.array:
         """A scale for each row and each `group` columns. An axis that has a single scale is left to broadcasting."""
@@ -79,19 +89,21 @@ def _values(code: Code, codes: mx.array) -> mx.array:
         codes = mx.stack([codes & 15, codes >> 4], axis=-1).flatten(-2)
     if code == "e2m1":
         return mx.array([*_E2M1, *(-value for value in _E2M1)])[codes]
-    return codes.astype(mx.float32) - (1 << BITS[code] - 1)
+    return codes.astype(mx.float32)
 
 
 def take_weights(config: Config, regions: dict[str, Region], lazy: Mapping[str, mx.array]) -> dict[str, ScaledWeight]:
     """Removes their tensors from `regions`. Each is under the name that the unquantized weight has."""
-    found = {name: parts for name in regions if (parts := _part_names(name, regions))}
+    settings = settings_of(config)
+    has_zeros = any(scheme.get("symmetric") is False for scheme in weight_schemes(settings))
+    found = {name: parts for name in regions if (parts := _part_names(name, regions, has_zeros))}
     if not found or config["model_type"].startswith(_LEFT_TO_SANITIZE):
         return {}
     taken = {name for parts in found.values() for name in parts.values()}
     taken |= {name for name in regions if _UNUSED.search(name)}
     floats = [region for name, region in regions.items() if name not in taken and region.dtype in FLOAT_TYPES]
     dtype = max(floats, key=lambda region: region.nbytes).dtype if floats else "bfloat16"
-    settings, weights = settings_of(config), {}
+    weights = {}
     for name, parts in found.items():
         own, arrays = ({part: each[key] for part, key in parts.items()} for each in (regions, lazy))
         weights[name.removesuffix("_packed")] = _weight(name, own, arrays, settings, dtype)  # type: ignore[arg-type]
@@ -100,7 +112,7 @@ def take_weights(config: Config, regions: dict[str, Region], lazy: Mapping[str, 
     return weights
 
 
-def _part_names(name: str, regions: Mapping[str, Region]) -> dict[str, str] | None:
+def _part_names(name: str, regions: Mapping[str, Region], has_zeros: bool) -> dict[str, str] | None:
     """None unless this tensor holds codes."""
     if regions[name].dtype not in ("uint8", "int8", "int32") or len(regions[name].shape) not in (2, 3):
         return None
@@ -113,6 +125,7 @@ def _part_names(name: str, regions: Mapping[str, Region]) -> dict[str, str] | No
     if scales is None:
         return None
     parts = {"codes": name, "scales": scales, "factor": f"{weight}_scale_2", "divisor": f"{weight}_global_scale"}
+    parts |= {"zeros": f"{weight}_zero_point"} if has_zeros else {}
     return {part: each for part, each in parts.items() if each in regions}
 
 
@@ -125,11 +138,14 @@ def _weight(
     shape = (*codes.shape[:-1], codes.nbytes // max(1, math.prod(codes.shape[:-1])) * 8 // BITS[code or "int8"])
     rows, columns = map(_block_size, shape[-2:], grid[-2:], _stated_block(settings))
     fits = math.prod(grid) == math.prod(scales.shape) and grid[:-2] in ((), (1,), shape[:-2])
-    has_one_factor = all(math.prod(regions[part].shape) == 1 for part in regions.keys() - {"codes", "scales"})
+    has_one_factor = all(math.prod(regions[part].shape) == 1 for part in regions.keys() & {"factor", "divisor"})
+    if zeros := regions.get("zeros"):
+        packed = (*grid[:-2], math.ceil(shape[-2] * BITS[code or "int8"] / 32), grid[-1])
+        fits = fits and rows == 1 and (codes.dtype, zeros.dtype, zeros.shape) == ("int32", "int32", packed)
     if not (code and rows and columns and fits and has_one_factor and scales.dtype in (*FLOAT_TYPES, "uint8")):
         raise CheckpointError(
             f"The encoding of {name} is not supported: {codes.dtype} codes {list(codes.shape)} with {scales.dtype} "
-            f"scales {list(scales.shape)}. Use the original weights, or an MLX copy."
+            f"scales {list(scales.shape)}{' and zero points' * bool(zeros)}. Use the original weights, or an MLX copy."
         )
     regions = regions | {"scales": Region.packed(scales.path, scales.offset, scales.dtype, grid)}
     arrays = arrays | {"scales": arrays["scales"].reshape(grid)}
