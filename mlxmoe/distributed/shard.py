@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxmoe.errors import RankError
 from mlxmoe.formats.checkpoint import Checkpoint
-from mlxmoe.formats.tensors import Stored, Tensor
+from mlxmoe.formats.tensors import Decoded, Stored, Tensor
 from mlxmoe.kernels.dtypes import Host
 
 
@@ -53,4 +53,5 @@ class Shard:
 
 
 def _sliced(stack: Tensor, held: slice) -> Tensor:
+    assert not isinstance(stack, Decoded)  # it has been converted
     return stack.rows(held.start, held.stop) if isinstance(stack, Stored) else stack[held]

@@ -6,9 +6,8 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxmoe.kernels.encodings import NVFP4_RANGE
 from mlxmoe.kernels.interface import ExpertMlp, Projection, Weights
-
-NVFP4_RANGE = 448 * 6  # the largest scale times the largest code; a global scale is stored as the largest weight
 
 
 class Container:

@@ -5,6 +5,7 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxmoe.architectures.corrections import is_offset_norm
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.experts.manager import ExpertManager, Experts
@@ -16,6 +17,7 @@ from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.interface import Backend
 from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.sliced import SlicedLinear
+from mlxmoe.models.tables import DiskTable, tables_among
 from mlxmoe.progress import Progress, Report
 
 
@@ -31,7 +33,7 @@ def build_model(
 ) -> nn.Module:
     """`dtype` is what float parameters are cast to; None leaves them as stored."""
     model = build_skeleton(checkpoint.config)
-    total, done = sum(matrix.nbytes for matrix in checkpoint.matrices.values()), 0
+    total, done = sum(matrix.nbytes for matrix in checkpoint.matrices.values() if matrix.role != "table"), 0
 
     def finished(path: str) -> None:
         nonlocal done
@@ -46,10 +48,13 @@ def build_model(
         return backend.layer(original, MappedWeights(files, matrix, may_map=not manager.is_streamed), is_head)
 
     for path, matrix in checkpoint.matrices.items():
-        if matrix.role != "expert":
+        if matrix.role in ("router", "shared"):
             is_head = matrix.shape[0] == vocabulary and not any(step.isdigit() for step in path.split("."))
             put(model, path, make_layer(find(model, path), matrix, is_head))
             finished(path)
+
+    for path, matrix in tables_among(checkpoint.matrices).items():
+        put(model, path, DiskTable(files, matrix, dtype or checkpoint.dtype))
 
     may_cast = getattr(model, "cast_predicate", lambda _: True)
     for name, tensor in checkpoint.tensors.items():
@@ -57,6 +62,8 @@ def build_model(
         is_castable = mx.issubdtype(array.dtype, mx.floating) and not name.endswith("global_scale")
         if dtype and is_castable and (dtype == "float32" or may_cast(name)):
             array = array.astype(mlx_type(dtype))
+        elif is_offset_norm(checkpoint.config, name):
+            array = array.astype(mlx_type(dtype or checkpoint.dtype))
         mx.eval(array)
         put(model, name, array)
 

@@ -12,6 +12,7 @@ import mlx.nn as nn
 
 from mlxmoe.experts.activity import Activity
 from mlxmoe.models.expert_layer import ExpertLayer, is_in_lockstep
+from mlxmoe.models.tables import DiskTable
 from mlxmoe.patches import override
 
 
@@ -68,7 +69,8 @@ def _stateless_blocks(module: nn.Module) -> Iterator[nn.Module]:
 def _is_stateless(parameters: Collection[str], children: list[nn.Module]) -> bool:
     """State comes as a cache. Other arguments might grow with the context, unless they are a router's choices."""
     holds_experts = any(isinstance(child, ExpertLayer) for child in children)
-    return "cache" not in parameters and (len(parameters) == 1 or holds_experts)
+    reads_disk = any(isinstance(child, DiskTable) for child in children)
+    return "cache" not in parameters and not reads_disk and (len(parameters) == 1 or holds_experts)
 
 
 def _children(tree: Any) -> Iterator[nn.Module]:

@@ -85,6 +85,7 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
         for matrix in layer
     ]
     idle = sum(math.prod(matrix.shape[1:]) * (matrix.shape[0] - used) for matrix, used in stacks)
+    idle += sum(matrix.parameters for matrix in matrices.values() if matrix.role == "table")
     active_experts = sum(matrix.nbytes // matrix.shape[0] * used for matrix, used in stacks)
     return Description(
         architecture=checkpoint.config["model_type"],
@@ -115,6 +116,6 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
 def _lookup_bytes(checkpoint: Checkpoint, matrices: dict[str, Matrix], vocabulary: int) -> int:
     """Of the embedding, from which a token takes one row; unless it is the output layer too, and so read whole."""
     layers = dict(build_skeleton(checkpoint.config).named_modules())
-    wide = [path for path, matrix in matrices.items() if matrix.shape[0] == vocabulary]
+    wide = [path for path, matrix in matrices.items() if matrix.shape[0] == vocabulary and matrix.role != "table"]
     tables = [path for path in wide if isinstance(layers.get(path), nn.Embedding)]
     return sum(matrices[path].nbytes for path in tables) if len(tables) < len(wide) else 0

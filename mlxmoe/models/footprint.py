@@ -95,6 +95,9 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_fuse
         elif isinstance(cache, RotatingKVCache):
             fixed += per_position * (cache.max_size + CHUNK)
             windows += per_position
+        elif hasattr(cache, "bytes_per_token"):  # one token does not show how it grows
+            fixed += cache.nbytes
+            per_token += cache.bytes_per_token * (1 + SNAPSHOTS)
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     if is_fused and options.dtype is None:
@@ -135,7 +138,7 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
         is_cast = backend == "mlx" and dtype is not None
         return (replace(matrix.encoding, dtype=activations) if is_cast else matrix.encoding).nbytes(matrix.shape)
 
-    shared = sum(loaded_size(matrix) for matrix in matrices.values() if matrix.role != "expert")
+    shared = sum(loaded_size(matrix) for matrix in matrices.values() if matrix.role in ("router", "shared"))
     shared += sum(math.prod(tensor.shape) * itemsize(activations) for tensor in checkpoint.tensors.values())
 
     widest = max(min(matrix.shape[-2:]) for matrix in matrices.values()) * max([4, *anatomy.experts_per_token.values()])

@@ -1,13 +1,16 @@
 """The families that come from mlx-vlm, at lengths where their sparse attention and their tables are at work."""
 
 import json
+import re
 import subprocess
 import sys
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.kv.cache import SNAPSHOTS
 from tests.support import tiny
 from tests.support.published import FAMILIES, VOCABULARY, YARN, needs_vlm
 from tests.support.running import BACKENDS, refuses
@@ -114,3 +117,33 @@ def test_without_the_extra_the_error_gives_the_commands(tmp_path):
         assert "`pip install 'mlxmoe[vlm]'`" in line
         assert "`uv tool install --python 3." in line
         assert "'mlxmoe[serve,vlm] @ file://" in line
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", CASES)
+def test_the_plan_knows_how_the_caches_grow(tmp_path, case):
+    folder, _ = make(tmp_path, case).original()
+    planned = mlxmoe.describe(folder, backend="mlx", dtype="float32").kv_bytes_per_token
+    with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+        cache, sizes = model.new_cache(), []
+        for _ in range(2):
+            model.prefill((IDS * 2)[:256], cache)
+            sizes.append(cache.measure())
+    grown = (sizes[1] - sizes[0]) / 256
+    assert grown <= planned <= 1.5 * (1 + SNAPSHOTS) * grown
+
+
+@pytest.mark.torch
+def test_an_fp8_table_with_one_scale_for_all_its_shards(tmp_path):
+    folder, _ = make(tmp_path, "qwen3.8-flash").original()
+    config, weights = json.loads((folder / "config.json").read_text()), {}
+    for path in folder.glob("*.safetensors"):
+        weights |= mx.load(str(path))
+    codes = {name: mx.to_fp8(array * 256) for name, array in weights.items() if ".shard_" in name}
+    scale = {re.sub(r"shard_.*", "weight_scale", min(codes)): mx.array([1 / 256], mx.bfloat16)}
+    decoded = {name: mx.from_fp8(array, mx.bfloat16) / 256 for name, array in codes.items()}
+    results = []
+    for name, table in {"fp8": codes | scale, "decoded": decoded}.items():
+        with mlxmoe.load(tiny.save(tmp_path / name, config, weights | table), dtype="float32") as model:
+            results.append(tiny.logits_of(model))
+    tiny.assert_same(*results)

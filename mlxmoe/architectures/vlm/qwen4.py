@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from mlx_vlm.models.qwen4_exp.config import TextConfig
-from mlx_vlm.models.qwen4_exp.language import LanguageModel
+from mlx_vlm.models.qwen4_exp.language import LanguageModel, QSAKVCache
 
 from mlxmoe.architectures.vlm.text_model import Arrays, TextModel, prefixed, text_settings
 from mlxmoe.errors import CheckpointError
@@ -30,9 +30,21 @@ def _unsupported(config: dict[str, Any], feature: str, remedy: str) -> Checkpoin
     return CheckpointError(f"The architecture {config['model_type']!r} is not supported with {feature}. {remedy}.")
 
 
+class IndexedCache(QSAKVCache):  # type: ignore[misc]
+    """Keys and values, with the indexer's key and position for each token, and at most as much again for its blocks."""
+
+    @property
+    def bytes_per_token(self) -> int:
+        index = 2 * (self.index_keys.nbytes + self.index_position_ids.nbytes) // self.offset
+        return int((self.keys.nbytes + self.values.nbytes) // self.keys.shape[2] + index)
+
+
 class Model(TextModel):
     def __init__(self, arguments: Any) -> None:
         super().__init__(LanguageModel(arguments))
+
+    def make_cache(self) -> list[Any]:
+        return [IndexedCache() if type(cache) is QSAKVCache else cache for cache in super().make_cache()]
 
     def sanitize(self, weights: Arrays) -> Arrays:
         named = {}

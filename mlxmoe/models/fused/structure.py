@@ -9,7 +9,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 # None leaves that to the block's own `norm_topk_prob`. Attributes tell the other differences.
 FAMILIES = {
     "granite": None, "granitemoe": True, "llama": None, "mixtral": True, "olmoe": None,
-    "qwen2": None, "qwen2_moe": False, "qwen3": None, "qwen3_moe": None,
+    "qwen2": None, "qwen2_moe": None, "qwen3": None, "qwen3_moe": None,
 }  # fmt: skip
 FIXED_ROTATIONS = (nn.RoPE, Llama3RoPE, YarnRoPE)  # others depend on the sequence's length, or leave channels alone
 
