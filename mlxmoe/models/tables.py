@@ -69,7 +69,7 @@ def tables_among(matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
     for path, matrix in matrices.items():
         if matrix.role == "table":
             shards[path.partition(".shards.")[0]][path] = matrix
-    tables = {}
+    tables: dict[str, Matrix] = {}
     for path, own in shards.items():
         is_uniform = len({matrix.encoding for matrix in own.values()}) == 1
         tables |= {path: _joined(list(own.values()))} if is_uniform else own

@@ -103,10 +103,10 @@ def take_weights(config: Config, regions: dict[str, Region], lazy: Mapping[str, 
     taken |= {name for name in regions if _UNUSED.search(name)}
     floats = [region for name, region in regions.items() if name not in taken and region.dtype in FLOAT_TYPES]
     dtype = max(floats, key=lambda region: region.nbytes).dtype if floats else "bfloat16"
-    weights = {}
+    schemes, block, weights = weight_schemes(settings), _stated_block(settings), {}
     for name, parts in found.items():
         own, arrays = ({part: each[key] for part, key in parts.items()} for each in (regions, lazy))
-        weights[name.removesuffix("_packed")] = _weight(name, own, arrays, settings, dtype)  # type: ignore[arg-type]
+        weights[name.removesuffix("_packed")] = _weight(name, own, arrays, schemes, block, dtype)  # type: ignore[arg-type]
     for name in taken:
         del regions[name]
     return weights
@@ -130,13 +130,18 @@ def _part_names(name: str, regions: Mapping[str, Region], has_zeros: bool) -> di
 
 
 def _weight(
-    name: str, regions: dict[str, Region], arrays: dict[str, mx.array], settings: Config, dtype: str
+    name: str,
+    regions: dict[str, Region],
+    arrays: dict[str, mx.array],
+    schemes: list[Config],
+    block: list[int],
+    dtype: str,
 ) -> ScaledWeight:
     codes, scales = regions["codes"], regions["scales"]
     grid = (*scales.shape, 1, 1, 1)[: len(codes.shape)]
-    code = _code(name, regions, settings)
+    code = _code(name, regions, schemes)
     shape = (*codes.shape[:-1], codes.nbytes // max(1, math.prod(codes.shape[:-1])) * 8 // BITS[code or "int8"])
-    rows, columns = map(_block_size, shape[-2:], grid[-2:], _stated_block(settings))
+    rows, columns = map(_block_size, shape[-2:], grid[-2:], block)
     fits = math.prod(grid) == math.prod(scales.shape) and grid[:-2] in ((), (1,), shape[:-2])
     has_one_factor = all(math.prod(regions[part].shape) == 1 for part in regions.keys() & {"factor", "divisor"})
     if zeros := regions.get("zeros"):
@@ -152,11 +157,11 @@ def _weight(
     return ScaledWeight(code, (rows, columns), regions, arrays, Region.packed(Path(name), 0, dtype, shape))
 
 
-def _code(name: str, regions: Mapping[str, Region], settings: Config) -> Code | None:
+def _code(name: str, regions: Mapping[str, Region], schemes: list[Config]) -> Code | None:
     codes, scales = regions["codes"], regions["scales"]
     groups = scales.shape[-1] if len(scales.shape) == len(codes.shape) else 1
     if codes.dtype == "int32":  # only the config tells how many codes are in a word
-        for scheme in weight_schemes(settings):
+        for scheme in schemes:
             bits, size = scheme.get("num_bits"), scheme.get("group_size", 0)
             columns = codes.shape[-1] * 32 // bits if bits in (4, 8) and scheme.get("type", "int") == "int" else 0
             if columns and groups == (math.ceil(columns / size) if is_whole(size) and size > 0 else 1):
