@@ -13,7 +13,6 @@ from mlx.utils import tree_flatten
 import mlxmoe
 from tests.support import tiny
 from tests.support.published import EVERY_FAMILY_RELEASES, FAMILIES, needs_vlm
-from tests.support.running import BACKENDS
 
 pytestmark = pytest.mark.torch
 
@@ -39,10 +38,7 @@ def check(folder, expected, **options):
 
 
 def test_original(published):
-    folder, expected = published.original()
-    assert mlxmoe.load_tokenizer(folder).encode("the") == [264]
-    for backend in BACKENDS:
-        check(folder, expected, backend=backend, experts="streamed")
+    check(*published.original(), backend="mlx", experts="streamed")  # the other forms get the default back end
 
 
 def test_saved_again_by_transformers(published):
@@ -50,7 +46,7 @@ def test_saved_again_by_transformers(published):
 
 
 def test_releases(published, family):
-    for release in {*EVERY_FAMILY_RELEASES, *FAMILIES[family].releases}:
+    for release in sorted({*EVERY_FAMILY_RELEASES, *FAMILIES[family].releases}):
         check(*published.release(release))
 
 

@@ -42,16 +42,15 @@ CASES = {
 }
 
 
-def make(root, case):
+@pytest.fixture(scope="module", params=CASES)
+def published(request, tmp_path_factory):
     from tests.support.published_files import Published
 
-    return Published(root, CASES[case], seed=4, ids=IDS)
+    return Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=4, ids=IDS)
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("case", CASES)
-def test_any_chunks_give_the_logits_of_one_pass(tmp_path, case):
-    published = make(tmp_path, case)
+def test_any_chunks_give_the_logits_of_one_pass(published):
     for backend, (folder, expected) in zip(BACKENDS, (published.original(), published.resaved()), strict=False):
         with mlxmoe.load(folder, backend=backend, experts="streamed", dtype="float32") as model:
             cache, chunks = model.new_cache(), np.split(IDS, np.cumsum(CHUNKS)[:-1])
@@ -59,9 +58,8 @@ def test_any_chunks_give_the_logits_of_one_pass(tmp_path, case):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("case", CASES)
-def test_prefixes_and_batches_do_not_change_replies(tmp_path, case):
-    folder, _ = make(tmp_path, case).original()
+def test_prefixes_and_batches_do_not_change_replies(published):
+    folder, _ = published.original()
     first = [{"role": "user", "content": "the first thing in the world"}]
     second = [*first, {"role": "assistant", "content": "rewritten"}, {"role": "user", "content": "more"}]
     options = dict(max_tokens=5, min_tokens=5, logprobs=0)
@@ -120,11 +118,10 @@ def test_without_the_extra_the_error_gives_the_commands(tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("case", CASES)
-def test_the_plan_knows_how_the_caches_grow(tmp_path, case):
-    folder, _ = make(tmp_path, case).original()
-    planned = mlxmoe.describe(folder, backend="mlx", dtype="float32").kv_bytes_per_token
-    with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+def test_the_plan_knows_how_the_caches_grow(published):
+    folder, _ = published.original()
+    planned = mlxmoe.describe(folder, dtype="float32").kv_bytes_per_token
+    with mlxmoe.load(folder, dtype="float32") as model:
         cache, sizes = model.new_cache(), []
         for _ in range(2):
             model.prefill((IDS * 2)[:256], cache)
@@ -134,8 +131,9 @@ def test_the_plan_knows_how_the_caches_grow(tmp_path, case):
 
 
 @pytest.mark.torch
-def test_an_fp8_table_with_one_scale_for_all_its_shards(tmp_path):
-    folder, _ = make(tmp_path, "qwen3.8-flash").original()
+@pytest.mark.parametrize("published", ["qwen3.8-flash"], indirect=True)
+def test_an_fp8_table_with_one_scale_for_all_its_shards(published, tmp_path):
+    folder, _ = published.original()
     config, weights = json.loads((folder / "config.json").read_text()), {}
     for path in folder.glob("*.safetensors"):
         weights |= mx.load(str(path))
