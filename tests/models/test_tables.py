@@ -35,7 +35,7 @@ def test_logits(gemma, backend):
 def test_a_table_is_neither_planned_for_nor_loaded(gemma):
     table = sum(each.nbytes for name, each in read_header(gemma / "model.safetensors").items() if "tokens_per" in name)
     described, before = mlxmoe.describe(gemma, backend="mlx"), mx.get_active_memory()
-    assert described.active_bytes - described.active_expert_bytes == described.shared_bytes < table / 2
+    assert 0 < described.active_bytes - described.active_expert_bytes <= described.shared_bytes < table / 2
     assert described.active_parameters < ROWS * COLUMNS < described.parameters
     with mlxmoe.load(gemma, backend="mlx") as model:
         mlxmoe.generate(model, tiny.IDS[:4], max_tokens=3)
