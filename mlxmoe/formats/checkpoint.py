@@ -32,6 +32,8 @@ class Matrix:
     encoding: Encoding
     shape: Shape
     parts: dict[str, Tensor]
+    # If the columns are stored in another order, in equal runs: for each of the model's runs, its place on disk.
+    column_order: tuple[int, ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -148,7 +148,7 @@ def _contents(
         old = Encoding.plain("float32") if is_exl3 else matrix.encoding
         for member, piece in (_decoded_pieces if is_exl3 else _pieces)(matrix, files):
             saved = paths[path][member] if paths[path][1:] else paths[path][0]
-            for name, values in reencode(piece, old, encodings[path]).items():
+            for name, values in reencode(piece, old, encodings[path], matrix.column_order).items():
                 yield f"{saved}.{name}", values
 
 

@@ -48,6 +48,13 @@ def _k_block(blocks: Host, bits: int) -> Coded:
     return codes, d * scales, -m * minimums
 
 
+def _narrow_block(blocks: Host, bits: int) -> Coded:
+    """A scale d, and then the codes from the lowest bit up. Code 0 is -d; the step is 2d for one bit, and d for two."""
+    d = blocks[:, :2].view(np.float16).astype(np.float32)
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
+    return codes.reshape(len(blocks), 1, -1), 2 // bits * d, -d
+
+
 def _small(bits: int, floats: str, has_bias: bool, order: Callable[[Host], Host] = _halved) -> Callable[[Host], Coded]:
     return partial(_small_block, bits=bits, floats=floats, has_bias=has_bias, order=order)
 
@@ -60,6 +67,8 @@ UNPACKERS: dict[str, Callable[[Host], Coded]] = {
     "Q8_0": _small(8, "float16", False),
     "Q4_K": partial(_k_block, bits=4),
     "Q5_K": partial(_k_block, bits=5),
+    "Q1_0": partial(_narrow_block, bits=1),
+    "Q2_0": partial(_narrow_block, bits=2),
     # GGJT 2 had wider scales; before it, neighbouring weights also shared a byte.
     "Q4_0 v2": _small(4, "float32", False),
     "Q4_1 v2": _small(4, "float32", True),
@@ -81,7 +90,7 @@ def decode_blocks(kind: str, rows: Host) -> Host:
     import gguf  # it takes a while, and most files never need it
 
     weights: Host
-    if kind in gguf.GGMLQuantizationType.__members__:
+    if kind in gguf.GGMLQuantizationType.__members__ and kind not in ("Q1_0", "Q2_0"):  # 0.19 cannot decode those
         weights = gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind])
     else:
         codes, scales, biases = unpack(kind, rows)

@@ -36,6 +36,7 @@ BLOCKS = {
     "IQ1_S": Block(256, 50, 1), "IQ1_M": Block(256, 56, 1), "IQ2_XXS": Block(256, 66, 2), "IQ2_XS": Block(256, 74, 2),
     "IQ2_S": Block(256, 82, 2), "IQ3_XXS": Block(256, 98, 3), "IQ3_S": Block(256, 110, 3),
     "TQ1_0": Block(256, 54, 2), "TQ2_0": Block(256, 66, 2), "NVFP4": Block(64, 36, 4, 16),
+    "Q1_0": Block(128, 18, 1, 128), "Q2_0": Block(64, 18, 2, 64),
     # From the GGML formats: v2 is GGJT 2's, and v1 is older.
     "Q4_0 v2": Block(32, 20, 4), "Q4_1 v2": Block(32, 24, 4), "Q8_0 v2": Block(32, 36, 8),
     "Q4_0 v1": Block(32, 20, 4), "Q4_1 v1": Block(32, 24, 4), "Q4_2 v1": Block(16, 10, 4, 16),

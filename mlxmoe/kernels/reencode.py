@@ -1,6 +1,6 @@
 """Changes the encoding of some rows of a matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
@@ -18,21 +18,39 @@ def in_mlx(encoding: Encoding, dtype: str) -> Encoding:
         return Encoding.plain(dtype)
     if encoding.kind == "MXFP4":
         return Encoding("mxfp4", 4, 32)
-    bits = encoding.bits if _has_affine_codes(encoding) else REQUANTIZED_BITS
-    return Encoding("affine", bits, 32, dtype)
+    if _has_affine_codes(encoding):
+        return Encoding("affine", max(encoding.bits, 2), encoding.group_size, dtype)  # MLX has no 1-bit codes
+    return Encoding("affine", REQUANTIZED_BITS, 32, dtype)
 
 
 def _has_affine_codes(encoding: Encoding) -> bool:
-    return encoding.kind in blocks.UNPACKERS and encoding.group_size == 32
+    return encoding.kind in blocks.UNPACKERS and encoding.group_size >= 32
 
 
-def reencode(parts: Mapping[str, Host], old: Encoding, new: Encoding) -> Mapping[str, Host]:
+def reencode(
+    parts: Mapping[str, Host], old: Encoding, new: Encoding, column_order: Sequence[int] = ()
+) -> Mapping[str, Host]:
+    """With `column_order`, the columns are cut into that many equal runs, which are taken in that order."""
+    if not column_order:
+        return _reencoded(parts, old, new)
+    result = _reencoded(parts, old, new)
+    if all(values.shape[-1] % len(column_order) == 0 for values in result.values()):  # each run is whole groups
+        return {name: _reordered(values, column_order) for name, values in result.items()}
+    weights = to_host(_decoded(parts, old).astype(mx.float32))
+    return _reencoded({"weight": _reordered(weights, column_order)}, Encoding.plain("float32"), new)
+
+
+def _reordered(rows: Host, order: Sequence[int]) -> Host:
+    return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
+
+
+def _reencoded(parts: Mapping[str, Host], old: Encoding, new: Encoding) -> Mapping[str, Host]:
     if new == old:
         return parts
     rows, dtype = parts["weight"], mlx_type(new.dtype)
     if old.kind == "MXFP4" and new.kind == "mxfp4":
         return blocks.split_mxfp4(rows)
-    if _has_affine_codes(old) and (new.bits, new.group_size) == (old.bits, old.group_size):
+    if _has_affine_codes(old) and new == in_mlx(old, new.dtype):
         codes, *numbers = (values.reshape(len(rows), -1) for values in blocks.unpack(old.kind, rows))
         scales, biases = (to_host(mx.array(values).astype(dtype)) for values in numbers)
         return {"weight": blocks.pack_bits(codes, new.bits), "scales": scales, "biases": biases}

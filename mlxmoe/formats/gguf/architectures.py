@@ -1,74 +1,82 @@
 """The architectures that we open from GGUF. To add one, add a row to `ARCHITECTURES`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from mlxmoe.formats.config import Config
+from mlxmoe.formats.gguf import families, heads
 from mlxmoe.formats.gguf.metadata import Metadata
-
-# GGUF's names, and mlx-lm's. Those of a layer follow "blk.N." and "model.layers.N.".
-OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-LAYER_NAMES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_sinks": "self_attn.sinks",
-    "ffn_norm": "post_attention_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
-}
+from mlxmoe.formats.gguf.settings import Tensors
+from mlxmoe.formats.gguf.weights import Weight
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    settings: Callable[[Metadata], Config] = lambda _: {}  # beyond those that all have
-    interleaves_rope: bool = False  # the converter has reordered the rows of Q and K
-    experts: str = "mlp.switch_mlp"
-    router: str = "mlp.gate"
-    with_experts: "Architecture | None" = None  # what it is instead, if it has any
-    half_type: str = "float16"  # for scales and activations on the mlx back end
-
-    def layer_names(self) -> dict[str, str]:
-        stacks = {f"ffn_{name}_exps": f"{self.experts}.{name}_proj" for name in ("gate", "up", "down")}
-        return LAYER_NAMES | stacks | {"ffn_gate_inp": self.router}
-
-
-def _granite(file: Metadata) -> Config:
-    return {
-        "attention_multiplier": file.number("attention.scale"),
-        "embedding_multiplier": file.number("embedding_scale", 1.0),
-        "residual_multiplier": file.number("residual_scale", 1.0),
-        "logits_scaling": file.number("logit_scale", 1.0),
-    }
+    settings: Callable[[Metadata, Tensors, Config], Config] = lambda *_: {}  # given the common ones, any others
+    reorder: Callable[[str, Weight, Config], Weight] = lambda _stem, weight, _config: weight
+    names: Mapping[str, str] = field(default_factory=dict)  # those that names.py lacks
+    split: Callable[[str, Weight, Config], Mapping[str, Weight]] = lambda stem, weight, _: {stem: weight}
+    rotates_all: bool = False  # its model cannot leave part of a head unrotated
+    is_wrapped: bool = False  # its model takes the settings as a text_config
+    interleaves_gate_up: bool = False  # where they are fused, their rows alternate
+    # For scales and activations on the mlx back end. float16 is finer, but many models' activations overflow it.
+    half_type: str = "bfloat16"
 
 
-def _qwen3_moe(_: Metadata) -> Config:
-    return {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+def _plain(model_type: str, *rest: Callable[..., Config | Weight]) -> Architecture:
+    """One of Llama's near relations."""
+    return Architecture(model_type, *rest, rotates_all=True, half_type="float16")  # type: ignore[arg-type]
 
 
-def _gpt_oss(file: Metadata) -> Config:
-    return {"sliding_window": file.count("attention.sliding_window")}
-
-
-_BLOCK_SPARSE = "block_sparse_moe.switch_mlp"
-_MIXTRAL = Architecture("mixtral", interleaves_rope=True, experts=_BLOCK_SPARSE, router="block_sparse_moe.gate")
+_GEMMA4_NAMES = {
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{name}_exps": f"experts.switch_glu.{name}_proj" for name in ("gate", "up", "down")},
+}
+_GRANITE_NAMES = {"ffn_gate_up_shexp": "shared_mlp.input_linear", "ffn_down_shexp": "shared_mlp.output_linear"}
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", interleaves_rope=True, with_experts=_MIXTRAL),
-    "olmoe": Architecture("olmoe"),
-    "granite": Architecture("granite", _granite, interleaves_rope=True),
-    "granitemoe": Architecture("granitemoe", _granite, True, _BLOCK_SPARSE, router="block_sparse_moe.router.layer"),
-    "qwen2": Architecture("qwen2"),
-    "qwen2moe": Architecture("qwen2_moe"),
-    "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
-    # Its activations have been reported to overflow float16.
-    "gpt-oss": Architecture("gpt_oss", _gpt_oss, experts="mlp.experts", router="mlp.router", half_type="bfloat16"),
+    "deepseek2": Architecture("deepseek_v3", families.deepseek2),
+    "deepseek32": Architecture("deepseek_v32", families.deepseek32),
+    "gemma4": Architecture("gemma4_text", families.gemma4, names=_GEMMA4_NAMES),
+    "glm4": Architecture("glm4", families.glm4),
+    "glm4moe": Architecture("glm4_moe", families.glm4_moe),
+    "glm-dsa": Architecture("glm_moe_dsa", families.glm_dsa),
+    "gpt-oss": Architecture("gpt_oss", families.gpt_oss, rotates_all=True),
+    "granite": _plain("granite", families.granite, heads.uninterleave_rope),
+    "granitemoe": _plain("granitemoe", families.granite, heads.uninterleave_rope),
+    "granitehybrid": Architecture(
+        "granitemoehybrid", families.granite_hybrid, heads.uninterleave_rope, _GRANITE_NAMES, rotates_all=True
+    ),
+    "laguna": Architecture("laguna", families.laguna),
+    "lfm2": Architecture("lfm2", families.lfm2, rotates_all=True),
+    "lfm2moe": Architecture("lfm2_moe", families.lfm2_moe, rotates_all=True),
+    "llama": _plain("llama", families.llama, heads.uninterleave_rope),
+    "minimax-m2": Architecture("minimax", families.minimax_m2),
+    "minimax-m3": Architecture("minimax_m3_vl", families.minimax_m3, is_wrapped=True),
+    "mistral3": Architecture("ministral3", families.mistral3, heads.uninterleave_rope, rotates_all=True),
+    "mistral4": Architecture("mistral4", families.mistral4),
+    # Its Q and K are reordered alike and never rotated, so the order does not matter.
+    "nemotron_h": Architecture("nemotron_h", families.nemotron_h),
+    "nemotron_h_moe": Architecture("nemotron_h", families.nemotron_h),
+    "olmoe": _plain("olmoe"),
+    "qwen2": _plain("qwen2"),
+    "qwen2moe": _plain("qwen2_moe"),
+    "qwen3": _plain("qwen3"),
+    "qwen3moe": _plain("qwen3_moe", families.qwen3_moe),
+    # Given only text, the vision models rotate as the others do.
+    "qwen3vl": Architecture("qwen3", rotates_all=True),
+    "qwen3vlmoe": Architecture("qwen3_moe", families.qwen3_moe, rotates_all=True),
+    # Qwen3.5's model is Qwen3-Next's with the projections apart, as the file has them, each in its own encoding.
+    "qwen3next": Architecture("qwen3_5_moe", families.qwen3_5, split=heads.split_by_key_head),
+    "qwen35": Architecture("qwen3_5", families.qwen3_5, heads.group_value_heads),
+    "qwen35moe": Architecture("qwen3_5_moe", families.qwen3_5, heads.group_value_heads),
+}
+# Ollama's names
+ARCHITECTURES |= {
+    "glm4moelite": ARCHITECTURES["deepseek2"],
+    "gptoss": replace(ARCHITECTURES["gpt-oss"], interleaves_gate_up=True),
+    "nemotron_h_omni": ARCHITECTURES["nemotron_h_moe"],
 }

@@ -5,7 +5,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ TYPES = {
     2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 39: "MXFP4", 40: "NVFP4",
     10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 34: "TQ1_0", 35: "TQ2_0",
     16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL",
-    21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M",
+    21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 41: "Q1_0", 42: "Q2_0",
 }  # fmt: skip
+OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 43: "F8_E4M3"}
 
 # Each is many times what any real file has.
 MAX_STRING = 1 << 25
@@ -41,6 +42,12 @@ class Container:
     files: list[Path]
     metadata: dict[str, Any]
     tensors: dict[str, Entry]
+    unreadable: dict[str, int] = field(default_factory=dict)  # the other tensors, with the numbers of their types
+
+
+def type_error(path: Path, name: str, type_id: int) -> CheckpointError:
+    kind = f"unsupported type {OTHER_TYPES[type_id]}" if type_id in OTHER_TYPES else f"unknown tensor type {type_id}"
+    return CheckpointError(f"{path} stores {name!r:.80} in the {kind}. Choose another quantization.")
 
 
 class Cursor:
@@ -78,9 +85,7 @@ class Cursor:
     def entry(self, name: str, kind: str | None, type_id: int, shape: Shape, offset: int) -> Entry:
         """A tensor that lies wholly inside the file."""
         if kind is None:
-            raise CheckpointError(
-                f"{self.path} stores {name!r} in the unknown tensor type {type_id}. Choose another quantization."
-            )
+            raise type_error(self.path, name, type_id)
         encoding = Encoding.of_blocks(kind) if kind in BLOCKS else Encoding.plain(kind)
         if not shape or not all(0 < size < 2**31 for size in shape) or math.prod(shape) >= 2**48:
             raise self.damaged(f"the tensor {name!r} has the absurd shape {list(shape)}")

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,11 @@ def read_gguf(path: Path, with_tensors: bool = True) -> Container:
         parts.append(whole if each == path else read_part(each, with_tensors))
         if (parts[-1].metadata.get("split.no"), parts[-1].metadata.get("split.count")) != (number, count):
             raise CheckpointError(f"{each} is not part {number + 1} of {count} of this model. Download it again.")
-    return Container(paths, parts[0].metadata, {name: entry for part in parts for name, entry in part.tensors.items()})
+    tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
+    if len(tensors) < sum(len(part.tensors) for part in parts):
+        raise CheckpointError(f"Two parts of {paths[0]} hold the same tensor. Download them again.")
+    unreadable = {name: kind for part in parts for name, kind in part.unreadable.items()}
+    return Container(paths, parts[0].metadata, tensors, unreadable)
 
 
 def read_part(path: Path, with_tensors: bool) -> Container:
@@ -68,12 +73,17 @@ def read_part(path: Path, with_tensors: bool) -> Container:
             raise cursor.damaged(f"its alignment is {alignment!r:.20}")
         start = cursor.at + -cursor.at % alignment
         tensors = {
-            name: cursor.entry(name, TYPES.get(type_id), type_id, shape, start + offset)
+            name: cursor.entry(name, TYPES[type_id], type_id, shape, start + offset)
             for name, shape, type_id, offset in records
+            if type_id in TYPES
         }
-        if len(tensors) < len(records):
+        if len({name for name, *_ in records}) < len(records):
             raise cursor.damaged("two tensors have the same name")
-    return Container([path], metadata, tensors)
+        in_order = sorted(tensors, key=lambda name: tensors[name].region.offset)
+        for before, after in pairwise(in_order):
+            if tensors[after].region.offset < tensors[before].region.end:
+                raise cursor.damaged(f"the tensors {before!r:.80} and {after!r:.80} overlap")
+    return Container([path], metadata, tensors, {name: kind for name, _, kind, _ in records if kind not in TYPES})
 
 
 class _Reader:

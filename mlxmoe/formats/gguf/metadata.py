@@ -23,6 +23,14 @@ class Metadata:
         problem = f"has the unusable value {self._values[self._prefix + key]!r:.40} for" if key in self else "lacks"
         return CheckpointError(f"{self.path} {problem} {self._prefix + key}. Download or convert it again.")
 
+    def refusal(self, problem: str, remedy: str) -> CheckpointError:
+        """For a sound file that we cannot run."""
+        return CheckpointError(f"{self.path} {problem}, which mlxmoe does not support. {remedy}.")
+
+    def unsupported(self, key: str) -> CheckpointError:
+        problem = f"has {self._prefix + key} = {self._values.get(self._prefix + key)!r:.40}"
+        return self.refusal(problem, "The model's safetensors or MLX copy may work")
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._values.get(self._prefix + key, default)
         if not isinstance(value, kind):
@@ -33,6 +41,26 @@ class Metadata:
         if not 0 < (value := self.get(key, int, default)) < 2**31:
             raise self.unusable(key)
         return value
+
+    def largest(self, key: str, default: int | None = None) -> int:
+        """Of a count that may be given for each layer, with 0 for the layers that have no use for it."""
+        if not isinstance(self._values.get(self._prefix + key), list):
+            return self.count(key, default)
+        if not 0 < (value := max(self.items(key, int), default=0)) < 2**31:
+            raise self.unusable(key)
+        return value
+
+    def for_each_layer(self, key: str, layers: int) -> list[int]:
+        if not isinstance(self._values.get(self._prefix + key), list):
+            return [self.count(key)] * layers
+        if len(values := self.items(key, int)) < layers:
+            raise self.unusable(key)
+        return values[:layers]
+
+    def starting_with(self, start: str) -> list[str]:
+        """What follows it in each such key."""
+        start = self._prefix + start
+        return [key.removeprefix(start) for key in self._values if key.startswith(start)]
 
     def number(self, key: str, default: float | None = None) -> float:
         """One above zero."""

@@ -1,28 +1,29 @@
 """Reads a GGUF or GGML file as a checkpoint."""
 
-import re
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 
+import mlx.core as mx
+import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
 from mlxmoe.formats.config import Config
-from mlxmoe.formats.gguf import header, legacy, vocabulary
-from mlxmoe.formats.gguf.architectures import ARCHITECTURES, OUTER_NAMES, Architecture
-from mlxmoe.formats.gguf.container import Container, Entry, magic_of
+from mlxmoe.formats.gguf import header, legacy, ollama, settings, vocabulary
+from mlxmoe.formats.gguf.architectures import ARCHITECTURES, Architecture
+from mlxmoe.formats.gguf.container import Container, magic_of, type_error
 from mlxmoe.formats.gguf.metadata import Metadata
-from mlxmoe.formats.gguf.settings import MAX_HEADS, make_config
-from mlxmoe.formats.tensors import Stored
+from mlxmoe.formats.gguf.names import Names, parts_of
+from mlxmoe.formats.gguf.weights import Weight, with_experts_stacked
+from mlxmoe.formats.tensors import Tensor
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+_DRAFT_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
+_DRAFT_HEAD = "is a draft head for speculative decoding, not a model. Give the model's own file."
 
 
 def is_gguf(path: Path) -> bool:
@@ -34,7 +35,9 @@ def read_container(path: Path, with_tensors: bool = True) -> Container:
     magic = magic_of(path)
     if magic in legacy.NOT_MODELS:
         raise CheckpointError(f"{path} is {legacy.NOT_MODELS[magic]}, not a model. Give the model's own file.")
-    return legacy.read_legacy(path, with_tensors) if magic in legacy.FORMATS else header.read_gguf(path, with_tensors)
+    if magic in legacy.FORMATS:
+        return legacy.read_legacy(path, with_tensors)
+    return ollama.respelled(header.read_gguf(path, with_tensors))
 
 
 def load_tokenizer(path: Path) -> TokenizerWrapper | None:
@@ -49,43 +52,43 @@ def architecture_of(metadata: Metadata) -> tuple[Architecture, Metadata]:
     name = metadata.get("general.architecture", str)
     if kind == "mmproj" or name == "clip":
         raise CheckpointError(f"{path} is a vision or audio projector, not a model. Give the language model's file.")
+    if name in _DRAFT_ARCHITECTURES:
+        raise CheckpointError(f"{path} {_DRAFT_HEAD}")
     if name not in ARCHITECTURES:
         raise CheckpointError(
-            f"{path} has the architecture {name!r:.40}, which is unknown here; from GGUF, mlxmoe opens "
-            f"{', '.join(ARCHITECTURES)}. The model's safetensors or MLX copy may work."
+            f"{path} has the architecture {name!r:.40}, which mlxmoe does not open from GGUF. "
+            "The model's safetensors or MLX copy may work."
         )
-    architecture, own = ARCHITECTURES[name], metadata.under(name)
-    return (own.get("expert_count", int, 0) and architecture.with_experts) or architecture, own
+    if metadata.starting_with("prism.hadamard."):
+        raise metadata.refusal("has weights folded with Hadamard transforms", "Choose another quantization")
+    return ARCHITECTURES[name], metadata.under(name)
 
 
 def open_file(path: Path) -> Checkpoint:
     container = read_container(path)
     metadata = Metadata(path, container.metadata)
     architecture, own = architecture_of(metadata)
-    if not container.tensors:
-        raise CheckpointError(f"{path} has no tensors: it is only a vocabulary, or truncated. Give a whole model.")
-    tensors = _stacked(path, container.tensors)
-    config = make_config(architecture, own, {name: each.entry for name, each in tensors.items()})
-    model = build_skeleton(config)
-    named = _renamed(architecture, config, tensors)
+    weights, layers = _own_weights(container, own, architecture)
+    config = _config(architecture, own, settings.Tensors(own, weights, layers))
+    whole = {"model_type": config["model_type"], "text_config": config} if architecture.is_wrapped else config
+    model = build_skeleton(whole)
+    named = _named(architecture, own, config, Names(path, model, architecture.names), weights)
 
-    def encoding_of(layer: str, shape: Shape) -> Encoding:
+    def encoding_of(layer: str, _: Shape) -> Encoding:
         found = named.get(f"{layer}.weight")
-        if found and found.entry.shape != shape:
-            raise CheckpointError(
-                f"{path} has {layer} with the shape {list(found.entry.shape)}, where its metadata calls for "
-                f"{list(shape)}. Download or convert it again."
-            )
-        return found.entry.encoding if found else Encoding.plain("float32")  # then reported as missing
+        return found.encoding if found else Encoding.plain("float32")  # then reported as missing
 
-    matrices, rest = sort_tensors(path, model, {name: each.stored for name, each in named.items()}, encoding_of)
-    if blocked := [name for name in rest if named[name].entry.encoding.is_quantized]:
+    tensors = {name: _tensor(name, weight) for name, weight in named.items()}
+    matrices, rest = sort_tensors(path, model, tensors, encoding_of)
+    for layer, matrix in matrices.items():
+        matrix.column_order = named[f"{layer}.weight"].column_order
+    if blocked := [name for name in rest if named[name].encoding.is_quantized]:
         raise CheckpointError(f"{path} has {blocked[0]} quantized, which only matrices can be. Convert it again.")
     stated = {name: container.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return Checkpoint(
         location=path,
         files=container.files,
-        config=config,
+        config=whole,
         generation_config={name: round(value, 6) for name, value in stated.items() if isinstance(value, int | float)},
         matrices=matrices,
         tensors=rest,
@@ -97,66 +100,66 @@ def open_file(path: Path) -> Checkpoint:
     )
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    entry: Entry
-    stored: Stored
+def _own_weights(container: Container, file: Metadata, architecture: Architecture) -> tuple[dict[str, Weight], int]:
+    """Those of the model, without its draft head's; and how many layers it has."""
+    names = [*container.tensors, *container.unreadable]
+    if not names:
+        raise CheckpointError(f"{file.path} has no tensors: it is only a vocabulary, or truncated. Give a whole model.")
+    if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
+        raise CheckpointError(f"{file.path} {_DRAFT_HEAD}")
+    layers = settings.layer_count(file, len(names))
+    drafting = range(layers, file.count("block_count"))
+    kept = [name for name in names if int(parts_of(name)[0] or 0) not in drafting]
+    for name in kept:
+        if name in container.unreadable:
+            raise type_error(file.path, name, container.unreadable[name])
+    entries = {name: container.tensors[name] for name in kept}
+    return with_experts_stacked(file.path, entries, architecture.interleaves_gate_up), layers
 
 
-def _stacked(path: Path, entries: Mapping[str, Entry]) -> dict[str, _Tensor]:
-    """Early files have a tensor for each expert, and some new ones fuse gate and up."""
-    tensors: dict[str, _Tensor] = {}
-    singles: dict[str, dict[int, Entry]] = defaultdict(dict)
-    for name, entry in entries.items():
-        if match := re.fullmatch(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,5})\.weight", name):
-            singles[f"{match[1]}_exps.weight"][int(match[2])] = entry
-        elif name.endswith("ffn_gate_up_exps.weight") and len(entry.shape) == 3 and entry.shape[1] % 2 == 0:
-            experts, rows, columns = entry.shape
-            for half, part in enumerate(("ffn_gate_exps", "ffn_up_exps")):
-                offset = entry.region.offset + half * rows // 2 * entry.region.strides[1]
-                region = replace(entry.region, offset=offset, shape=(experts, rows // 2, entry.region.shape[2]))
-                piece = Entry(entry.encoding, (experts, rows // 2, columns), region)
-                tensors[name.replace("ffn_gate_up_exps", part)] = _Tensor(piece, Stored((region,)))
-        else:
-            is_row = name.endswith("ffn_gate_inp_shexp.weight") and len(entry.shape) == 1  # a matrix of one row
-            entry = _with_leading_axis(entry) if is_row else entry
-            tensors[name] = _Tensor(entry, Stored((entry.region,)))
-    for name, each in singles.items():
-        if sorted(each) != list(range(len(each))) or len({(e.encoding, e.shape) for e in each.values()}) > 1:
-            raise CheckpointError(f"{path} has experts that are missing or unalike in {name}. Convert it again.")
-        regions = tuple(_with_leading_axis(each[number]).region for number in range(len(each)))
-        tensors[name] = _Tensor(replace(each[0], shape=(len(each), *each[0].shape)), Stored(regions))
-    return tensors
+def _config(architecture: Architecture, file: Metadata, tensors: settings.Tensors) -> Config:
+    config = {"model_type": architecture.model_type} | settings.common(file, tensors)
+    if architecture.rotates_all and settings.rotated_size(file, config["head_dim"]) != config["head_dim"]:
+        raise file.unsupported("rope.dimension_count")
+    return config | architecture.settings(file, tensors, config)
 
 
-def _with_leading_axis(entry: Entry) -> Entry:
-    return Entry(entry.encoding, (1, *entry.shape), entry.region.viewed(lambda view: view[None]))
-
-
-def _renamed(architecture: Architecture, config: Config, tensors: Mapping[str, _Tensor]) -> dict[str, _Tensor]:
-    layer_names, named = architecture.layer_names(), {}
-    for name, tensor in tensors.items():
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        layer, stem, part = match.groups() if match else (None, name, "")
-        if stem in ("attn_q", "attn_k") and architecture.interleaves_rope:
-            tensor = replace(tensor, stored=_uninterleaved(tensor.stored, config["head_dim"]))
-        if layer is not None and stem in layer_names:
-            name = f"model.layers.{layer}.{layer_names[stem]}" + ("" if stem == "attn_sinks" else f".{part}")
-        elif layer is None and stem in OUTER_NAMES:
-            name = f"{OUTER_NAMES[stem]}.{part}"
-        if name != "rope_freqs.weight":  # it has gone into the config
-            named[name] = tensor
+def _named(
+    architecture: Architecture, file: Metadata, config: Config, names: Names, weights: Mapping[str, Weight]
+) -> dict[str, Weight]:
+    """By the model's own names, and in its own order."""
+    pieces = {}
+    for name, weight in weights.items():
+        stem = parts_of(name)[1]
+        pieces |= {name.replace(stem, new): piece for new, piece in architecture.split(stem, weight, config).items()}
+    if "output.weight" not in pieces and names.parameter("output.weight"):  # some models cannot tie it themselves
+        pieces["output.weight"] = pieces["token_embd.weight"]
+    named: dict[str, Weight] = {}
+    for name, weight in names.fitted(pieces).items():
+        parameter = names.parameter(name)
+        if parameter and parameter not in named:
+            named[parameter] = architecture.reorder(parts_of(name)[1], weight, config)
+        elif name.endswith("scale") and name.rpartition(".")[0] + ".weight" in weights:
+            kind = weights[name.rpartition(".")[0] + ".weight"].encoding
+            raise file.refusal(f"has {kind} weights with a second scale, {name}", "Choose another quantization")
+        elif not _is_spare(name, config):
+            raise file.refusal(
+                f"has a tensor that a {config['model_type']} model does not use, {name:.80}",
+                "The model's safetensors or MLX copy may work",
+            )
     return named
 
 
-def _uninterleaved(tensor: Stored, head_size: int) -> Stored:
-    """Each head's even rows, then its odd ones. Whole rows move, so this works on quantized blocks too."""
-    region = tensor.regions[0]
-    if region.shape[0] % head_size or region.shape[0] > MAX_HEADS * head_size:
-        return tensor  # its shape will be refused
-    runs = (
-        slice(start + parity, start + head_size, 2)
-        for start in range(0, region.shape[0], head_size)
-        for parity in (0, 1)
-    )
-    return Stored(tuple(region.viewed(itemgetter(run)) for run in runs))
+def _is_spare(name: str, config: Config) -> bool:
+    layer, stem, _ = parts_of(name)
+    if stem == "rope_freqs":  # if it has gone into the config
+        return config["model_type"] in ("llama", "mixtral", "gemma4_text")
+    borrows_keys = int(layer or 0) >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    return borrows_keys and stem in ("attn_k", "attn_v", "attn_k_norm")
+
+
+def _tensor(name: str, weight: Weight) -> Tensor:
+    if not name.endswith(".A_log") or weight.encoding.is_quantized:
+        return weight.stored
+    with np.errstate(all="ignore"):
+        return mx.array(np.log(-weight.read()))  # the file has -exp(A_log)

@@ -1,5 +1,6 @@
 """Builds a tokenizer from a file's metadata."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,10 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MAX_PIECE = 256  # characters; finding a piece's merges takes the square of its length
 
 # A file has room for three end tokens, and often names one. llama.cpp stops at these too.
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>")
+END_TOKENS = (
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>",
+    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]", "[e~[",
+)  # fmt: skip
 
 
 def load(metadata: Metadata) -> TokenizerWrapper | None:
@@ -29,16 +33,21 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
     types = file.items("token_type", int, [NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise file.unusable("token_type")
-    is_sentencepiece = file.get("model", str) == "llama"
-    usual = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
+    model = file.get("model", str)
+    usual = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
     ids = {
         role: file.get(f"{role}_token_id", int, usual.get(role, -1)) for role in ("unknown", "bos", "eos", "eot", "eom")
     }
     named = {role: tokens[token] for role, token in ids.items() if 0 <= token < len(tokens)}
 
-    tokenizer, adds_bos = (
-        _sentencepiece(file, tokens, types, named.get("unknown")) if is_sentencepiece else _byte_level(file, tokens)
-    )
+    if model == "llama":
+        tokenizer, adds_bos = _sentencepiece(file, tokens, types, named.get("unknown")), True
+    elif "gemma4" in (model, file.get("pre", str, "")):
+        tokenizer, adds_bos = _with_word_markers(_merging(file, tokens, byte_fallback=True), has_prefix=False), True
+    elif model == "gpt2":
+        tokenizer, adds_bos = _byte_level(file, tokens)
+    else:
+        raise CheckpointError(f"{file.path} has the unknown tokenizer {model!r:.40}. Use the model's safetensors copy.")
     added = (
         AddedToken(token, special=kind != USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, types, strict=True)
@@ -55,12 +64,12 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
     wrapped.__init__(
         bos_token=named.get("bos"),
         eos_token=named.get("eos"),
-        chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
+        chat_template=_templates(metadata),
     )
     ends = {ids[role] for role in ("eos", "eot", "eom") if role in named}
-    ends |= {
-        token for text in END_TOKENS if (token := tokenizer.token_to_id(text)) is not None and types[token] == CONTROL
-    }
+    ends |= {token for token in file.items("eos_token_ids", int, []) if 0 <= token < len(tokens)}  # Ollama's
+    found = (tokenizer.token_to_id(text) for text in END_TOKENS)
+    ends |= {token for token in found if token is not None and types[token] in (CONTROL, USER_DEFINED)}
     result = TokenizerWrapper(wrapped, eos_token_ids=ends)
     add_end_of_turn(result)
     return result
@@ -73,11 +82,20 @@ def save(metadata: Metadata, folder: Path) -> None:
         write_json(generation, read_json(generation) | {"eos_token_id": sorted(tokenizer.eos_token_ids)})
 
 
+def _templates(metadata: Metadata) -> str | dict[str, str] | None:
+    """Given several by name, transformers takes tool_use when there are tools, and otherwise default."""
+    key = "tokenizer.chat_template"
+    default = metadata.get(key, str, "")
+    named = {name: metadata.get(f"{key}.{name}", str) for name in metadata.starting_with(f"{key}.")}
+    named = {name: text for name, text in named.items() if re.fullmatch(r"\w{1,64}", name)}  # each is saved as a file
+    return {"default": default or next(iter(named.values())), **named} if named else default or None
+
+
 def _numbered(tokens: list[str]) -> dict[str, int]:
     return dict(zip(tokens, range(len(tokens)), strict=True))
 
 
-def _sentencepiece(file: Metadata, tokens: list[str], types: list[int], unknown: str | None) -> tuple[Tokenizer, bool]:
+def _sentencepiece(file: Metadata, tokens: list[str], types: list[int], unknown: str | None) -> Tokenizer:
     """It joins whichever neighbours make the piece with the best score, which is BPE with merges in that order."""
     scores = file.items("scores", float, [0.0] * len(tokens))
     if len(scores) != len(tokens):
@@ -92,13 +110,16 @@ def _sentencepiece(file: Metadata, tokens: list[str], types: list[int], unknown:
     )
     merges = [(left, right) for *_, left, right in ranked]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    has_prefix = file.get("add_space_prefix", bool, True)
+    return _with_word_markers(tokenizer, file.get("add_space_prefix", bool, True))
+
+
+def _with_word_markers(tokenizer: Tokenizer, has_prefix: bool) -> Tokenizer:
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * has_prefix, normalizers.Replace(" ", "▁")]
     )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * has_prefix])
-    return tokenizer, True
+    return tokenizer
 
 
 def _splitting(file: Metadata) -> Splitting:
@@ -118,17 +139,20 @@ def _splitting(file: Metadata) -> Splitting:
     return SPLITTINGS[name]
 
 
-def _byte_level(file: Metadata, tokens: list[str]) -> tuple[Tokenizer, bool]:
-    if (kind := file.get("model", str)) != "gpt2":
-        raise CheckpointError(f"{file.path} has the unknown tokenizer {kind!r:.40}. Use the model's safetensors copy.")
-    splitting, vocabulary = _splitting(file), _numbered(tokens)
+def _merging(file: Metadata, tokens: list[str], **options: bool) -> Tokenizer:
+    vocabulary = _numbered(tokens)
     merges = [merge.partition(" ")[::2] for merge in file.items("merges", str)]
     if not all(left + right in vocabulary for left, right in merges):  # the library would panic over some
         raise file.unusable("merges")
     try:
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+        return Tokenizer(models.BPE(vocabulary, merges, **options))
     except Exception:  # it raises nothing more precise
         raise file.unusable("merges") from None
+
+
+def _byte_level(file: Metadata, tokens: list[str]) -> tuple[Tokenizer, bool]:
+    splitting = _splitting(file)
+    tokenizer = _merging(file, tokens, ignore_merges=splitting.whole_words)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]

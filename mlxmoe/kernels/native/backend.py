@@ -32,6 +32,8 @@ class NativeBackend:
             return layers.Linear(self.cpu, weights, self._context, self._dtype, is_head)
         if type(original) is nn.Embedding:
             return layers.Embedding(self.cpu, weights, self._context, self._dtype, is_head=True)
+        if weights.encoding.block:  # which MLX cannot multiply
+            return layers.MultiLinear(self.cpu, weights)
         return fill_layer(original, weights, self._dtype)
 
     def experts(self, mlp: ExpertMlp) -> ExpertKernel:

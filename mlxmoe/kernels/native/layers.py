@@ -50,6 +50,29 @@ class Embedding(Linear):
         return to_array(self._cpu.lookup(self.matrix, integers(x)), self._dtype)
 
 
+class MultiLinear(nn.Module):
+    """Latent attention's matrix for each head. It takes x [batch, heads or 1, tokens, channels]."""
+
+    def __init__(self, cpu: Processor, weights: Weights) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        heads, rows, columns = weights.shape
+        stack = weights.on_host()
+        self._cpu, self._heads = cpu, heads
+        self._each = Matrices(weights.encoding, weights.shape, [{"weight": head} for head in stack["weight"]])
+        self._all = Matrices(
+            weights.encoding, (heads * rows, columns), [{"weight": stack["weight"].reshape(heads * rows, -1)}]
+        )
+
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        if not transpose:  # blocks run along the other axis, so a prefill decodes them
+            weights = self._cpu.lookup(self._all, integers(np.arange(self._all.rows).reshape(self._heads, -1)))
+            return x @ to_array(weights, x.dtype)
+        shape = (x.shape[0], self._heads, x.shape[2])
+        heads = integers(np.broadcast_to(np.arange(self._heads)[:, None], shape))
+        y = self._cpu.matmul(self._each, floats(mx.broadcast_to(x, (*shape, x.shape[3]))), heads[..., None])
+        return to_array(y.squeeze(-2), x.dtype)
+
+
 class _GroupedProduct:
     def __init__(self, cpu: Processor, projection: Projection, matrices: Matrices) -> None:
         self._cpu, self.matrices = cpu, matrices
