@@ -56,7 +56,9 @@ def tiny_files(tmp_path_factory):
         if not relayout:  # the converter would take a dense model's config at its word
             config = json.loads((folder / "config.json").read_text())
             (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if "expert" not in k}))
-    llama_cpp.convert("f32", *(path for name in ARCHITECTURES for path in (root / name, root / f"{name}.gguf")))
+    with llama_cpp.tiny_converter(root / "log") as convert:
+        for name in ARCHITECTURES:
+            convert(root / name, root / f"{name}.gguf", "smollm")
     return root
 
 

@@ -88,6 +88,17 @@ def write_gguf(path, metadata, tensors, **options):
     return path
 
 
+def read_gguf(path):
+    """The metadata and tensors, as `write_gguf` takes them."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
+
+
+def dequantized(tensors):
+    return {name: (gguf.dequantize(data, kind), Type.F32) for name, (data, kind) in tensors.items()}
+
+
 def dequantized_copy(source, path):
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())

@@ -1,40 +1,56 @@
 """Makes GGUF files with llama.cpp's own tools."""
 
+import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE
 
 from huggingface_hub import snapshot_download
 
-# One process for all, as importing torch is most of a tiny conversion.
-CONVERT = """
-import runpy, sys
-script, kind, *pairs = sys.argv[1:]
-sys.path.insert(0, script.rpartition("/")[0])
-if kind == "f32":  # tiny models, whose borrowed tokenizer transformers may alter past the converter's recognition
-    from conversion.base import TextModel
-    TextModel.get_vocab_base_pre = lambda *_: "smollm"
-for source, target in zip(pairs[::2], pairs[1::2]):
-    sys.argv = [script, source, "--outtype", kind, "--outfile", target]
-    runpy.run_path(script, run_name="__main__")
+# One process imports torch, which is most of a tiny conversion. It forks for each, as each changes the converter's
+# tables. The converter knows a pre-tokenizer only by a real vocabulary, and these have made-up ones.
+CONVERTER = """
+import json, logging, os, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import convert_hf_to_gguf
+from conversion import base, deepseek, gemma, load_all_models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+load_all_models()
+logging.disable(logging.WARNING)
+gemma.Gemma4Model.set_vocab = deepseek.DeepseekV32Model.set_vocab = base.TextModel._set_vocab_gpt2
+for line in sys.stdin:
+    pre, *sys.argv[1:] = json.loads(line)
+    if not os.fork():
+        os.dup2(2, 1)
+        base.TextModel.get_vocab_base_pre = lambda *_: pre
+        convert_hf_to_gguf.main()
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
 
 
-def _run(*line):
+def run(*line):
     result = subprocess.run(list(map(str, line)), capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
 
 
-def convert(kind, *sources_and_targets):
-    _run(
-        sys.executable,
-        "-c",
-        CONVERT,
-        Path(os.environ["LLAMA_CPP"]) / "convert_hf_to_gguf.py",
-        kind,
-        *sources_and_targets,
-    )
+@contextmanager
+def tiny_converter(log):
+    """Gives a function that converts a tiny model's folder to a float32 file."""
+    line = [sys.executable, "-c", CONVERTER, os.environ["LLAMA_CPP"]]
+    with log.open("w") as errors, subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=errors, text=True) as process:
+
+        def convert(folder, path, pre):
+            arguments = [pre, str(folder), "--outtype", "f32", "--no-lazy", "--outfile", str(path)]
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            assert process.stdout.readline() == "0\n", log.read_text()[-3000:]
+            return path
+
+        yield convert
 
 
 def downloaded(repo):
@@ -46,8 +62,9 @@ def real_gguf(repo, kind, folder):
     path = folder / f"{repo.rpartition('/')[2]}-{kind}.gguf"
     if not path.exists():
         if kind == "BF16":
-            convert("bf16", downloaded(repo), folder / "unfinished")
+            script = Path(os.environ["LLAMA_CPP"]) / "convert_hf_to_gguf.py"
+            run(sys.executable, script, downloaded(repo), "--outtype", "bf16", "--outfile", folder / "unfinished")
         else:
-            _run("llama-quantize", real_gguf(repo, "BF16", folder), folder / "unfinished", kind)
+            run("llama-quantize", real_gguf(repo, "BF16", folder), folder / "unfinished", kind)
         (folder / "unfinished").rename(path)
     return path

@@ -1,6 +1,5 @@
 """Builds a tokenizer from a file's metadata."""
 
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -77,7 +76,7 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
 
 def save(metadata: Metadata, folder: Path) -> None:
     if (tokenizer := load(metadata)) is not None:
-        tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(folder, save_jinja_files=isinstance(tokenizer.chat_template, str))
         generation = folder / "generation_config.json"
         write_json(generation, read_json(generation) | {"eos_token_id": sorted(tokenizer.eos_token_ids)})
 
@@ -87,7 +86,6 @@ def _templates(metadata: Metadata) -> str | dict[str, str] | None:
     key = "tokenizer.chat_template"
     default = metadata.get(key, str, "")
     named = {name: metadata.get(f"{key}.{name}", str) for name in metadata.starting_with(f"{key}.")}
-    named = {name: text for name, text in named.items() if re.fullmatch(r"\w{1,64}", name)}  # each is saved as a file
     return {"default": default or next(iter(named.values())), **named} if named else default or None
 
 

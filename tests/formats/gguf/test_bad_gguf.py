@@ -3,6 +3,7 @@ import struct
 import tracemalloc
 
 import gguf
+import numpy as np
 import pytest
 
 import mlxmoe
@@ -11,8 +12,11 @@ from tests.support.gguf_files import write_gguf
 from tests.support.running import refuses
 
 METADATA = {
-    "architecture 'wombat', which is unknown": {"general.architecture": "wombat"},
+    "architecture 'wombat', which mlxmoe does not open": {"general.architecture": "wombat"},
     "LoRA adapter": {"general.type": "adapter"},
+    "is a draft head": {"general.architecture": "eagle3"},
+    "folded with Hadamard": {"prism.hadamard.version": 1},
+    "olmoe.rope.dimension_count = 4, which mlxmoe does not support": {"olmoe.rope.dimension_count": 4},
     "projector": {"general.architecture": "clip"},
     "unknown pre-tokenizer 'runes'": {"tokenizer.ggml.pre": "runes"},
     "unknown tokenizer 'bert'": {"tokenizer.ggml.model": "bert"},
@@ -51,7 +55,9 @@ HEADERS = {
     "deep nesting": header(0, 1, KEY, struct.pack("<I", 9), struct.pack("<IQ", 9, 1) * 5000),
     "unknown value type 77": header(0, 1, KEY, struct.pack("<I", 77)),
     "absurd count of 99 dimensions": header(1, 0, KEY, struct.pack("<I", 99)),
-    "unknown tensor type 99": header(1, 0, KEY, struct.pack("<IQIQ", 1, 32, 99, 0)),
+    "'k' and 'l' overlap": header(
+        2, 0, KEY, struct.pack("<IQIQ", 1, 32, 0, 0), KEY.replace(b"k", b"l"), struct.pack("<IQIQ", 1, 32, 0, 96)
+    ),
     "absurd shape": header(1, 0, KEY, struct.pack("<IQQIQ", 2, 2**40, 2**40, 0, 0)),
     "not whole Q4_0 blocks": header(1, 0, KEY, struct.pack("<IQIQ", 1, 33, 2, 0)),
     "truncated: the tensor 'k'": header(1, 0, KEY, struct.pack("<IQIQ", 1, 32, 0, 2**63)),
@@ -85,7 +91,7 @@ def test_bad_files(original, tmp_path):
                 tmp_path / "less.gguf", metadata, {k: v for k, v in tensors.items() if "1.ffn_gate_inp" not in k}
             )
         )
-    with refuses("does not use, such as blk.0.extra"):
+    with refuses("does not use, blk.0.extra"):
         mlxmoe.load(
             write_gguf(tmp_path / "more.gguf", metadata, tensors | {"blk.0.extra": tensors["output_norm.weight"]})
         )
@@ -97,6 +103,23 @@ def test_bad_files(original, tmp_path):
     (tmp_path / "split-00002-of-00003.gguf").unlink()
     with refuses("split-00002-of-00003.gguf is missing"):
         mlxmoe.load(tmp_path / "split-00001-of-00003.gguf")
+
+
+@pytest.mark.parametrize(("number", "message"), [(43, "unsupported type F8_E4M3"), (99, "unknown tensor type 99")])
+def test_an_unsupported_encoding_is_named_unless_the_architecture_is_too(original, tmp_path, number, message):
+    for architecture, expected in (("olmoe", f"'blk.1.attn_v.weight' in the {message}"), ("wombat", "'wombat'")):
+        path = write_gguf(tmp_path / "model.gguf", original[1] | {"general.architecture": architecture}, original[2])
+        data, name = bytearray(path.read_bytes()), b"blk.1.attn_v.weight"
+        struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 2 * 8, number)
+        path.write_bytes(data)
+        with refuses(expected):
+            mlxmoe.load(path)
+
+
+def test_a_second_scale_is_not_ignored(original, tmp_path):
+    scale = {"blk.0.ffn_up_exps.scale": (np.ones(8, np.float32), gguf.GGMLQuantizationType.F32)}
+    with refuses("Q8_0 weights with a second scale, blk.0.ffn_up_exps.scale"):
+        mlxmoe.load(write_gguf(tmp_path / "model.gguf", original[1], original[2] | scale))
 
 
 def test_a_files_chat_template_runs_sandboxed(original, tmp_path):

@@ -15,21 +15,23 @@ from mlxmoe.kernels.blocks import UNPACKERS
 from mlxmoe.kernels.dtypes import from_host
 from mlxmoe.kernels.encodings import BLOCKS, NATIVE_KINDS, Encoding
 from mlxmoe.kernels.reencode import in_mlx, reencode
+from mlxmoe.kernels.reference import decode
 from mlxmoe.kernels.samples import Sample, relative_error
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.hub import REPO
 from tests.support.running import every_backend, needs_native, placements, refuses
 
-CURRENT = [kind for kind in BLOCKS if " " not in kind]
+NEWEST = ("Q1_0", "Q2_0")  # which the gguf package's release lacks
+CURRENT = [kind for kind in BLOCKS if " " not in kind and kind not in NEWEST]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_experts": 4}
 
 
 def test_our_table_is_the_gguf_packages():
     decodable = {kind.name for kind in gguf.quants._type_traits} - {"BF16"}
-    assert set(CURRENT) == decodable
+    assert set(CURRENT) == decodable - {*NEWEST, "F8_E4M3"}
     for number, kind in TYPES.items():
-        if kind in BLOCKS:
+        if kind in CURRENT:
             assert gguf.GGMLQuantizationType(number).name == kind
             assert gguf.GGML_QUANT_SIZES[number] == (BLOCKS[kind].weights, BLOCKS[kind].nbytes)
 
@@ -45,6 +47,31 @@ def test_blocks_re_expressed_for_mlx(kind):
     expected = gguf.dequantize(sample.parts["weight"], gguf.GGMLQuantizationType[kind])
     assert relative_error(result, expected) < (1e-6 if is_exact else 2.1 / 2**new.bits)
     assert new.bits == sample.encoding.bits if is_exact else new.bits <= 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "codes", "levels"),
+    [("Q1_0", 0b00001101, [1, -1, 1, 1, -1, -1, -1, -1]), ("Q2_0", 0b01001011, [2, 1, -1, 0])],
+)
+def test_the_narrowest_blocks_become_two_bit_codes_exactly(kind, codes, levels):
+    rows = np.array([[*np.float16(scale).tobytes(), *[codes] * 16] for scale in (0.5, 3)], np.uint8).reshape(1, -1)
+    old = Encoding.of_blocks(kind)
+    new = in_mlx(old, "float16")
+    parts = map(tiny.mx.array, reencode({"weight": rows}, old, new).values())
+    expected = [scale * level for scale in (0.5, 3) for level in levels * 16]
+    assert tiny.mx.dequantize(*parts, group_size=len(expected) // 2, bits=2).tolist() == [expected]
+
+
+@pytest.mark.parametrize("run", [16, 128])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "MXFP4"])
+def test_a_copy_has_its_columns_in_the_models_order(kind, run):
+    sample = Sample.random(Encoding.of_blocks(kind), (3, 768), np.random.default_rng(0))
+    order = np.random.default_rng(1).permutation(768 // run).tolist()
+    new = in_mlx(sample.encoding, "float32") if run == 128 else Encoding("affine", 8, 32)
+    weights = gguf.dequantize(sample.parts["weight"], gguf.GGMLQuantizationType[kind])
+    expected = np.concatenate([weights[:, place * run : (place + 1) * run] for place in order], axis=1)
+    result = decode(new, reencode(sample.parts, sample.encoding, new, order))
+    assert relative_error(result, expected) < (1e-6 if new.bits == 4 else 0.01)
 
 
 @needs_native
@@ -86,7 +113,9 @@ def test_the_mlx_back_end_multiplies_in_one_16_bit_type(original, tmp_path):
             assert cache.layers[-1].keys.dtype == tiny.mx.float16
 
 
-@pytest.mark.parametrize("layout", ["one tensor each", "fused", "split", "version 2"])
+@pytest.mark.parametrize(
+    "layout", ["one tensor each", "fused", "fused attention", "other models", "split", "version 2"]
+)
 def test_layouts(original, tmp_path, layout):
     folder, metadata, tensors = original
     tensors, options = dict(tensors), {"split_max_tensors": 10} if layout == "split" else {}
@@ -97,6 +126,13 @@ def test_layouts(original, tmp_path, layout):
         elif layout == "fused" and "gate" in name:
             (gate, kind), (up, _) = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
             tensors[name.replace("gate", "gate_up")] = (np.concatenate([gate, up], axis=1), kind)
+    if layout == "fused attention":
+        parts = [tensors.pop(f"blk.1.attn_{part}.weight") for part in "qkv"]
+        tensors["blk.1.attn_qkv.weight"] = (np.concatenate([data for data, _ in parts]), parts[0][1])
+    elif layout == "other models":  # a draft head, and what Ollama puts in the same file
+        metadata = metadata | {"olmoe.block_count": 3, "olmoe.nextn_predict_layers": 1}
+        extra = ("blk.2.attn_norm.weight", "blk.2.nextn.enorm.weight", "v.blk.0.ln1.weight", "mtp.norm.weight")
+        tensors |= dict.fromkeys(extra, tensors["output_norm.weight"])
     write_gguf(tmp_path / "files/model.gguf", metadata, tensors, **options)
     *_, path = sorted((tmp_path / "files").iterdir())
     if layout == "version 2":
@@ -114,6 +150,29 @@ def test_the_tokenizer_and_template_come_from_the_file(original, tmp_path):
     assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
     assert ours.encode("the fox") == theirs.encode("the fox")
     assert ours.eos_token_ids == {tiny.EOS, tiny.END_OF_TURN}
+
+
+def test_named_templates_and_more_end_tokens(original, tmp_path):
+    extra = {"tokenizer.chat_template.tool_use": "With {{ tools[0].name }}", "tokenizer.ggml.eos_token_ids": [77]}
+    path = write_gguf(tmp_path / "model.gguf", original[1] | extra, original[2])
+    assert main(["convert", str(path), str(tmp_path / "out")]) == 0
+    messages = [{"role": "user", "content": "Hi"}]
+    for tokenizer in map(mlxmoe.load_tokenizer, (path, tmp_path / "out")):
+        assert tokenizer.apply_chat_template(messages, tools=[{"name": "read"}], tokenize=False) == "With read"
+        assert tokenizer.apply_chat_template(messages) == mlxmoe.load_tokenizer(original[0]).apply_chat_template(
+            messages
+        )
+        assert tokenizer.eos_token_ids == {tiny.EOS, tiny.END_OF_TURN, 77}
+
+
+def test_a_draft_head_beside_a_model_is_not_one(original, tmp_path):
+    _, metadata, tensors = original
+    head = dict.fromkeys(("output_norm.weight", "blk.2.nextn.enorm.weight"), tensors["output_norm.weight"])
+    draft = write_gguf(tmp_path / "files/mtp-tiny-Q8_0.gguf", metadata, head)
+    path = write_gguf(tmp_path / "files/tiny-Q8_0.gguf", metadata, tensors)
+    assert mlxmoe.describe(path.parent).files == [str(path)]
+    with refuses("is a draft head"):
+        mlxmoe.load(draft)
 
 
 def test_convert_info_and_models(original, tmp_path, capsys, monkeypatch):
