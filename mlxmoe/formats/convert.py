@@ -77,7 +77,7 @@ def _saved_types(checkpoint: Checkpoint) -> dict[str, str]:
     if not checkpoint.half_type:
         return types
     may_cast = getattr(build_skeleton(checkpoint.config), "cast_predicate", lambda _: True)
-    return {name: checkpoint.dtype if may_cast(name) else dtype for name, dtype in types.items()}
+    return {name: checkpoint.dtype if "float" in old and may_cast(name) else old for name, old in types.items()}
 
 
 def _saved_paths(checkpoint: Checkpoint, path: str) -> list[str]:
@@ -143,13 +143,20 @@ def _contents(
     for name, dtype in _saved_types(checkpoint).items():
         yield name, to_host(files.load(checkpoint.tensors.pop(name)).astype(mlx_type(dtype)))
     for path in list(checkpoint.matrices):
-        matrix = checkpoint.matrices.pop(path)
-        is_exl3 = matrix.encoding.kind == "exl3"
-        old = Encoding.plain("float32") if is_exl3 else matrix.encoding
-        for member, piece in (_decoded_pieces if is_exl3 else _pieces)(matrix, files):
-            saved = paths[path][member] if paths[path][1:] else paths[path][0]
-            for name, values in reencode(piece, old, encodings[path], matrix.column_order).items():
-                yield f"{saved}.{name}", values
+        for matrix in _of_one_encoding(checkpoint.matrices.pop(path)):
+            is_exl3 = matrix.encoding.kind == "exl3"
+            old = Encoding.plain("float32") if is_exl3 else matrix.encoding
+            for member, piece in (_decoded_pieces if is_exl3 else _pieces)(matrix, files):
+                saved = paths[path][member] if paths[path][1:] else paths[path][0]
+                for name, values in reencode(piece, old, encodings[path], matrix.column_order).items():
+                    yield f"{saved}.{name}", values
+
+
+def _of_one_encoding(matrix: Matrix) -> list[Matrix]:
+    """The matrix; or, if its rows have several encodings, each run of them."""
+    if not isinstance(matrix.encoding, exl3.Sliced) or matrix.encoding.kind == "exl3":
+        return [matrix]
+    return [Matrix(matrix.role, *each) for each in matrix.encoding.split(matrix.parts)]
 
 
 def _pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, Host]]]:

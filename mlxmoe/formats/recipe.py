@@ -7,7 +7,7 @@ from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.tensors import Decoded
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding
-from mlxmoe.kernels.exl3 import Exl3, trellises_in
+from mlxmoe.kernels.exl3 import Exl3, slices_of, trellises_in
 from mlxmoe.kernels.metal import check as metal
 from mlxmoe.kernels.reencode import REQUANTIZED_BITS, in_mlx
 from mlxmoe.progress import Progress, Report
@@ -30,9 +30,10 @@ class Recipe:
         """Those of the copy that this back end needs, or None if it can run the checkpoint as it is."""
         quantized, matrices = self._quantized(checkpoint, report), checkpoint.matrices.values()
         is_readable = all(
-            (matrix.encoding.kind in (*NATIVE_KINDS, "exl3") if backend == "native" else not matrix.encoding.block)
+            (encoding.kind in (*NATIVE_KINDS, "exl3") if backend == "native" else not encoding.block)
             and (matrix.role not in ("expert", "table") or matrix.is_in_place)
             for matrix in matrices
+            for encoding in slices_of(matrix.encoding)
         )
         if is_readable and not quantized:
             problem = metal.problem(_trellises(checkpoint), checkpoint.dtype) if backend == "mlx" else None

@@ -67,22 +67,26 @@ class Exl3(Encoding):
 
 @dataclass(frozen=True, kw_only=True)
 class Sliced(Encoding):
-    """A very wide matrix, cut along its outputs (axis 0) or its inputs into EXL3 matrices of their own."""
+    """A matrix that is cut along its outputs (axis 0) or its inputs into matrices of their own.
+
+    EXL3 cuts very wide ones. GGUF keeps apart, each in its own encoding, projections that some models have as one.
+    """
 
     axis: int
-    slices: tuple[Exl3, ...]
+    slices: tuple[Encoding, ...]
     shapes: tuple[Shape, ...]
 
     @classmethod
-    def of(cls, axis: int, slices: Sequence[Exl3], shapes: Sequence[Shape]) -> "Sliced":
+    def of(cls, axis: int, slices: Sequence[Encoding], shapes: Sequence[Shape]) -> "Sliced":
         bits = max(each.bits for each in slices)
-        return cls("exl3", bits, 1, "float16", axis=axis, slices=tuple(slices), shapes=tuple(shapes))
+        kind = "exl3" if isinstance(slices[0], Exl3) else "mixed"
+        return cls(kind, bits, 1, "float16", axis=axis, slices=tuple(slices), shapes=tuple(shapes))
 
     @staticmethod
     def name_of(number: int, part: str) -> str:
         return f"slice.{number}.{part}"
 
-    def split(self, parts: Mapping[str, T]) -> Iterator[tuple[Exl3, Shape, dict[str, T]]]:
+    def split(self, parts: Mapping[str, T]) -> Iterator[tuple[Encoding, Shape, dict[str, T]]]:
         for number, (each, shape) in enumerate(zip(self.slices, self.shapes, strict=True)):
             yield each, shape, {name: parts[self.name_of(number, name)] for name in each.parts(shape)}
 
@@ -94,12 +98,16 @@ class Sliced(Encoding):
         }
 
     def __str__(self) -> str:
-        return "EXL3, in slices"
+        return "EXL3, in slices" if self.kind == "exl3" else " and ".join(sorted(set(map(str, self.slices))))
+
+
+def slices_of(encoding: Encoding) -> tuple[Encoding, ...]:
+    return encoding.slices if isinstance(encoding, Sliced) else (encoding,)
 
 
 def trellises_in(encoding: Encoding) -> tuple[Exl3, ...]:
     """None at all for other encodings."""
-    return encoding.slices if isinstance(encoding, Sliced) else (encoding,) if isinstance(encoding, Exl3) else ()
+    return tuple(each for each in slices_of(encoding) if isinstance(each, Exl3))
 
 
 def unpack_signs(words: Host) -> Host:

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlxmoe.kernels import blocks
 from mlxmoe.kernels.dtypes import Host, from_host, mlx_type, to_host
 from mlxmoe.kernels.encodings import Encoding
+from mlxmoe.kernels.exl3 import slices_of
 
 # For blocks whose levels MLX's formats cannot hold. Narrower ones cost too much; see docs/performance.md.
 REQUANTIZED_BITS = 8
@@ -14,7 +15,7 @@ REQUANTIZED_BITS = 8
 
 def in_mlx(encoding: Encoding, dtype: str) -> Encoding:
     """The MLX encoding that stands in for one of GGUF's, or for EXL3."""
-    if encoding.kind == "plain":
+    if not any(each.is_quantized for each in slices_of(encoding)):
         return Encoding.plain(dtype)
     if encoding.kind == "MXFP4":
         return Encoding("mxfp4", 4, 32)

@@ -78,7 +78,9 @@ def write_gguf(path, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_wide = isinstance(value, list) and isinstance(value[0], int) and max(value) >= 2**31
+            element = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), element)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)
     writer.write_header_to_file()
@@ -96,7 +98,7 @@ def read_gguf(path):
 
 
 def dequantized(tensors):
-    return {name: (gguf.dequantize(data, kind), Type.F32) for name, (data, kind) in tensors.items()}
+    return tensors | {name: (gguf.dequantize(*each), Type.F32) for name, each in tensors.items() if each[1] != Type.I32}
 
 
 def dequantized_copy(source, path):

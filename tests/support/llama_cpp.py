@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 # One process imports torch, which is most of a tiny conversion. It forks for each, as each changes the converter's
 # tables. The converter knows a pre-tokenizer only by a real vocabulary, and these have made-up ones.
 CONVERTER = """
-import json, logging, os, sys
+import json, logging, numpy, os, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 import convert_hf_to_gguf
 from conversion import base, deepseek, gemma, load_all_models
@@ -21,6 +21,19 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 load_all_models()
 logging.disable(logging.WARNING)
 gemma.Gemma4Model.set_vocab = deepseek.DeepseekV32Model.set_vocab = base.TextModel._set_vocab_gpt2
+
+# DeepSeek V4's converter takes only its maker's names, and only MXFP4 experts.
+V4 = deepseek.DeepseekV4Model
+def as_published(cls, item, usual=V4.filter_tensors):
+    name = item[0].removeprefix("model.").replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+    return usual((name.replace("embed_tokens", "embed"), item[1]))
+def write_plain_experts(self, layer, projection, key):
+    names = [f"layers.{layer}.ffn.experts.{n}.{projection}.weight" for n in range(self.hparams["n_routed_experts"])]
+    stack = numpy.stack([self.model_tensors[name]().float().numpy() for name in names])
+    self.gguf_writer.add_tensor(self.format_tensor_name(key, layer), stack)
+    return names
+V4.filter_tensors, V4._write_mxfp4_expert_tensor = classmethod(as_published), write_plain_experts
+
 for line in sys.stdin:
     pre, *sys.argv[1:] = json.loads(line)
     if not os.fork():
@@ -47,7 +60,7 @@ def tiny_converter(log):
         def convert(folder, path, pre):
             arguments = [pre, str(folder), "--outtype", "f32", "--no-lazy", "--outfile", str(path)]
             print(json.dumps(arguments), file=process.stdin, flush=True)
-            assert process.stdout.readline() == "0\n", log.read_text()[-3000:]
+            assert process.stdout.readline() == "0\n", log.read_text()[-1500:]
             return path
 
         yield convert

@@ -1,10 +1,14 @@
 """The architectures that we open from GGUF. To add one, add a row to `ARCHITECTURES`."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+
+import mlx.core as mx
 
 from mlxmoe.formats.config import Config
-from mlxmoe.formats.gguf import families, heads
+from mlxmoe.formats.gguf import families, heads, hyper_connections
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.settings import Tensors
 from mlxmoe.formats.gguf.weights import Weight
@@ -17,6 +21,9 @@ class Architecture:
     reorder: Callable[[str, Weight, Config], Weight] = lambda _stem, weight, _config: weight
     names: Mapping[str, str] = field(default_factory=dict)  # those that names.py lacks
     split: Callable[[str, Weight, Config], Mapping[str, Weight]] = lambda stem, weight, _: {stem: weight}
+    # Parameters that no tensor's name leads to, by their full paths. It takes what it uses from the weights.
+    others: Callable[[Metadata, Config, dict[str, Weight]], Mapping[str, Weight | mx.array]] = lambda *_: {}
+    offset_norms: re.Pattern[str] | None = None  # those to which the converter has added the 1 that the model adds
     rotates_all: bool = False  # its model cannot leave part of a head unrotated
     is_wrapped: bool = False  # its model takes the settings as a text_config
     interleaves_gate_up: bool = False  # where they are fused, their rows alternate
@@ -24,11 +31,10 @@ class Architecture:
     half_type: str = "bfloat16"
 
 
-def _plain(model_type: str, *rest: Callable[..., Config | Weight]) -> Architecture:
-    """One of Llama's near relations."""
-    return Architecture(model_type, *rest, rotates_all=True, half_type="float16")  # type: ignore[arg-type]
+# Models that would ignore a file's RoPE scaling.
+UNSCALED_ROPE = ("gemma4_text", "glm4", "glm4_moe", "granitemoehybrid", "lfm2", "lfm2_moe", "minimax")
 
-
+_plain = partial(Architecture, rotates_all=True, half_type="float16")  # one of Llama's near relations
 _GEMMA4_NAMES = {
     "ffn_gate_inp": "router.proj",
     "ffn_gate_inp.scale": "router.scale",
@@ -40,9 +46,11 @@ _GRANITE_NAMES = {"ffn_gate_up_shexp": "shared_mlp.input_linear", "ffn_down_shex
 ARCHITECTURES = {
     "deepseek2": Architecture("deepseek_v3", families.deepseek2),
     "deepseek32": Architecture("deepseek_v32", families.deepseek32),
+    "deepseek4": Architecture("deepseek_v4", hyper_connections.deepseek4, names=hyper_connections.DEEPSEEK4_NAMES),
     "gemma4": Architecture("gemma4_text", families.gemma4, names=_GEMMA4_NAMES),
     "glm4": Architecture("glm4", families.glm4),
     "glm4moe": Architecture("glm4_moe", families.glm4_moe),
+    "glm5-next": Architecture("glm5_next", hyper_connections.glm5_next, names=hyper_connections.GLM5_NAMES),
     "glm-dsa": Architecture("glm_moe_dsa", families.glm_dsa),
     "gpt-oss": Architecture("gpt_oss", families.gpt_oss, rotates_all=True),
     "granite": _plain("granite", families.granite, heads.uninterleave_rope),
@@ -73,6 +81,14 @@ ARCHITECTURES = {
     "qwen3next": Architecture("qwen3_5_moe", families.qwen3_5, split=heads.split_by_key_head),
     "qwen35": Architecture("qwen3_5", families.qwen3_5, heads.group_value_heads),
     "qwen35moe": Architecture("qwen3_5_moe", families.qwen3_5, heads.group_value_heads),
+    "qwen4exp": Architecture(
+        "qwen4_exp",
+        hyper_connections.qwen4,
+        heads.group_value_heads,
+        hyper_connections.QWEN4_NAMES,
+        others=hyper_connections.ngram_parameters,
+        offset_norms=hyper_connections.QWEN4_OFFSET_NORMS,
+    ),
 }
 # Ollama's names
 ARCHITECTURES |= {

@@ -14,13 +14,13 @@ from mlxmoe.formats.tensors import Region
 from mlxmoe.kernels.encodings import BLOCKS, Encoding, Shape
 
 TYPES = {
-    0: "float32", 1: "float16", 30: "bfloat16",
+    0: "float32", 1: "float16", 30: "bfloat16", 26: "int32",
     2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 39: "MXFP4", 40: "NVFP4",
     10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 34: "TQ1_0", 35: "TQ2_0",
     16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL",
     21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 41: "Q1_0", 42: "Q2_0",
 }  # fmt: skip
-OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 43: "F8_E4M3"}
+OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 27: "I64", 28: "F64", 43: "F8_E4M3"}
 
 # Each is many times what any real file has.
 MAX_STRING = 1 << 25

@@ -24,7 +24,7 @@ def _partial_rope(file: Metadata, config: Config) -> Config:
     return {"rotary_dim": size, "partial_rotary_factor": rotated_share(size, config["head_dim"])}
 
 
-def _routing(file: Metadata, tensors: Tensors, config: Config) -> Config:
+def routing(file: Metadata, tensors: Tensors, config: Config) -> Config:
     """DeepSeek's: leading dense layers, shared experts, groups of experts, and a bias that steers the choice."""
     experts, width = config.get("num_experts"), config.get("moe_intermediate_size", 1)
     # Files from before these keys leave out the groups of DeepSeek V3 and R1.
@@ -65,9 +65,9 @@ def _position_scaling(file: Metadata, config: Config, usual: float = 0.0) -> Con
 
 
 def _latent_attention(file: Metadata, tensors: Tensors, config: Config) -> Config:
-    heads, rotated = config["num_attention_heads"], file.count("rope.dimension_count")
+    heads, rotated = config["num_attention_heads"], file.get("rope.dimension_count", int)
     query_size = tensors.size("attn_q_b" if "attn_q_b" in tensors else "attn_q") // heads
-    if rotated >= query_size:
+    if not 0 <= rotated < query_size:
         raise file.unusable("rope.dimension_count")
     return {
         "num_key_value_heads": heads,
@@ -76,16 +76,23 @@ def _latent_attention(file: Metadata, tensors: Tensors, config: Config) -> Confi
         "kv_lora_rank": file.count("attention.kv_lora_rank"),
         "qk_rope_head_dim": rotated,
         "qk_nope_head_dim": query_size - rotated,
-        "v_head_dim": tensors.size("attn_output", -1) // heads,
+        "v_head_dim": tensors.size("attn_v_b") if "attn_v_b" in tensors else tensors.size("attn_output", -1) // heads,
         "rope_scaling": _with_mscale(file, config, 0.1),
     }
 
 
-def _indexer(file: Metadata) -> Config:
+def indexer(file: Metadata) -> Config:
     return {
         "index_n_heads": file.count("attention.indexer.head_count"),
         "index_head_dim": file.count("attention.indexer.key_length"),
+        "index_topk": file.count("attention.indexer.top_k"),
     }
+
+
+def indexer_types(file: Metadata, usual: list[bool]) -> list[str]:
+    """A layer has an indexer of its own, or shares the choice of the last one that has."""
+    key = "attention.indexer.types"
+    return ["full" if each else "shared" for each in (file.for_each_layer(key, len(usual)) if key in file else usual)]
 
 
 def _mamba(file: Metadata, tensors: Tensors, *keys: str) -> Config:
@@ -100,17 +107,7 @@ def _mamba(file: Metadata, tensors: Tensors, *keys: str) -> Config:
 
 
 def llama(file: Metadata, tensors: Tensors, config: Config) -> Config:
-    settings: Config = {"model_type": "mixtral"} if "num_experts" in config else {}
-    if (divisors := tensors.rope_divisors(config["head_dim"])) is not None:
-        # Llama 3's scaling survives only as a divisor for each frequency. That is what LongRoPE takes, and it
-        # changes nothing else when the context is not extended.
-        settings["rope_scaling"] = {
-            "type": "longrope",
-            "short_factor": divisors.tolist(),
-            "long_factor": divisors.tolist(),
-            "original_max_position_embeddings": config["max_position_embeddings"],
-        }
-    return settings
+    return {"model_type": "mixtral"} if "num_experts" in config else {}
 
 
 def mistral3(file: Metadata, tensors: Tensors, config: Config) -> Config:
@@ -120,13 +117,13 @@ def mistral3(file: Metadata, tensors: Tensors, config: Config) -> Config:
 
 def mistral4(file: Metadata, tensors: Tensors, config: Config, usual_beta: float = 0.1) -> Config:
     """The converter leaves out Mistral Small 4's llama_4_scaling_beta, which is 0.1."""
-    settings = _routing(file, tensors, config) | _latent_attention(file, tensors, config)
+    settings = routing(file, tensors, config) | _latent_attention(file, tensors, config)
     return settings | _position_scaling(file, config | settings, usual_beta) | {"scoring_func": "softmax"}
 
 
 def deepseek2(file: Metadata, tensors: Tensors, config: Config) -> Config:
     """The name covers DeepSeek V2 and V3, Kimi K2, GLM-4.7-Flash and Mistral Large 3."""
-    settings = _routing(file, tensors, config) | _latent_attention(file, tensors, config)
+    settings = routing(file, tensors, config) | _latent_attention(file, tensors, config)
     has_bias, is_early = "exp_probs_b.bias" in tensors, "attn_k_b" not in tensors
     if file.get("expert_gating_func", int, 0) not in (0, SIGMOID if has_bias else SOFTMAX):
         raise file.unsupported("expert_gating_func")
@@ -141,13 +138,17 @@ def deepseek2(file: Metadata, tensors: Tensors, config: Config) -> Config:
 
 
 def deepseek32(file: Metadata, tensors: Tensors, config: Config) -> Config:
-    settings = _routing(file, tensors, config) | _latent_attention(file, tensors, config)
-    return settings | _indexer(file) | {"index_topk": file.count("attention.indexer.top_k")}
+    return routing(file, tensors, config) | _latent_attention(file, tensors, config) | indexer(file)
 
 
 def glm_dsa(file: Metadata, tensors: Tensors, config: Config) -> Config:
     settings = deepseek32(file, tensors, config)
-    return settings | {"rope_parameters": rope_parameters(config | settings)}
+    is_5_2 = config["max_position_embeddings"] >= 1 << 20  # how llama.cpp knows its first files, which do not say
+    usual = [not is_5_2 or layer < 2 or layer % 4 == 2 for layer in range(tensors.layer_count)]
+    return settings | {
+        "rope_parameters": rope_parameters(config | settings),
+        "indexer_types": indexer_types(file, usual),
+    }
 
 
 def glm4(file: Metadata, tensors: Tensors, config: Config) -> Config:
@@ -158,7 +159,7 @@ def glm4(file: Metadata, tensors: Tensors, config: Config) -> Config:
 
 
 def glm4_moe(file: Metadata, tensors: Tensors, config: Config) -> Config:
-    return _routing(file, tensors, config) | _partial_rope(file, config) | {"use_qk_norm": "attn_q_norm" in tensors}
+    return routing(file, tensors, config) | _partial_rope(file, config) | {"use_qk_norm": "attn_q_norm" in tensors}
 
 
 def granite(file: Metadata, tensors: Tensors, config: Config) -> Config:
@@ -186,7 +187,7 @@ def nemotron_h(file: Metadata, tensors: Tensors, config: Config) -> Config:
     keys = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "conv_kernel", "n_groups", "use_conv_bias")
     shared = config.get("shared_expert_intermediate_size")
     return {
-        **_routing(file, tensors, config),
+        **routing(file, tensors, config),
         **_mamba(file, tensors, *keys),
         "hybrid_override_pattern": "".join(tensors.kinds("-", ssm_a="M", attn_output="*", ffn_up_exps="E")),
         "layer_norm_epsilon": file.number("attention.layer_norm_epsilon", config["rms_norm_eps"]),
@@ -213,10 +214,10 @@ def lfm2(file: Metadata, tensors: Tensors, config: Config) -> Config:
 
 
 def lfm2_moe(file: Metadata, tensors: Tensors, config: Config) -> Config:
-    routing = _routing(file, tensors, config)
+    routed = routing(file, tensors, config)
     return lfm2(file, tensors, config) | {
-        "num_dense_layers": routing["first_k_dense_replace"],
-        "routed_scaling_factor": routing["routed_scaling_factor"],
+        "num_dense_layers": routed["first_k_dense_replace"],
+        "routed_scaling_factor": routed["routed_scaling_factor"],
         "use_expert_bias": "exp_probs_b.bias" in tensors,
         "norm_topk_prob": True,
     }
@@ -292,7 +293,7 @@ def minimax_m2(file: Metadata, tensors: Tensors, config: Config) -> Config:
 def minimax_m3(file: Metadata, tensors: Tensors, config: Config) -> Config:
     return {
         **_partial_rope(file, config),
-        **_indexer(file),
+        **indexer(file),
         "rope_parameters": rope_parameters(config),
         "index_topk_blocks": file.count("attention.indexer.top_k"),
         "index_block_size": file.count("attention.indexer.block_size"),

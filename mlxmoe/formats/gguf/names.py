@@ -84,9 +84,9 @@ FEED_FORWARD = {
 }
 BLOCKS = (
     (NORMS, ("",)),
-    (ATTENTION, ("self_attn.", "mixer.")),
+    (ATTENTION, ("self_attn.", "attn.", "mixer.")),
     (RECURRENT, ("linear_attn.", "mamba.", "conv.", "mixer.")),
-    (FEED_FORWARD, ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.")),
+    (FEED_FORWARD, ("mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.")),
 )
 
 # Matrices of one input that a file may hold as one, and that a model may.
@@ -94,6 +94,13 @@ FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv_a": ("attn_q_a", "attn_kv_a_mqa"),
+    "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
+    "ssm_fbg_a": ("ssm_f_a", "ssm_beta", "ssm_g_a"),
+    "ssm_conv1d_qkv": ("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+    "ffn_gate_up": ("ffn_gate", "ffn_up"),
     "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
 }
 
@@ -133,7 +140,7 @@ class Names:
         pieces = dict(piece for name, weight in weights.items() for piece in self._split(name, weight))
         for name in list(pieces):
             self._join(name, pieces)
-        return {name: self._shaped(name, weight) for name, weight in pieces.items()}
+        return {name: self._as(name, weight, self.shape(name)) for name, weight in pieces.items()}
 
     def _split(self, name: str, weight: Weight) -> Iterator[tuple[str, Weight]]:
         stem = parts_of(name)[1]
@@ -150,24 +157,23 @@ class Names:
         stem = parts_of(name)[1]
         for whole in (whole for whole, stems in FUSED.items() if stems[0] == stem):
             names = [name.replace(stem, each) for each in FUSED[whole]]
-            if self.parameter(name.replace(stem, whole)) and all(each in weights for each in names):
-                parts = [weights.pop(each) for each in names]
-                if len({(part.encoding, part.shape[1:]) for part in parts}) > 1:
-                    raise CheckpointError(
-                        f"{self._path} stores {' and '.join(names)} as {' and '.join(str(p.encoding) for p in parts)}, "
-                        "and mlxmoe needs them alike. Choose another quantization."
-                    )
+            shape = self.shape(name.replace(stem, whole))
+            if shape and all(each in weights for each in names):
+                sizes = (math.prod(weights[each].shape) // math.prod(shape[1:]) for each in names)
+                shapes = [(size, *shape[1:]) for size in sizes]
+                parts = [self._as(each, weights.pop(each), part) for each, part in zip(names, shapes, strict=True)]
                 weights[name.replace(stem, whole)] = Weight.joined(parts)
 
-    def _shaped(self, name: str, weight: Weight) -> Weight:
-        """GGUF adds and drops axes of length 1, and keeps some vectors in groups."""
-        shape = self.shape(name)
+    def _as(self, name: str, weight: Weight, shape: Shape | None) -> Weight:
+        """GGUF adds and drops axes of length 1, keeps some vectors in groups, and some stacks as one matrix."""
         if shape is None or shape == weight.shape:
             return weight
-        is_vector = len(shape) == 1 and shape[0] == math.prod(weight.shape)
-        is_alike = is_vector or [n for n in shape if n > 1] == [n for n in weight.shape if n > 1]
-        keeps_rows = not weight.encoding.is_quantized or shape[-1] == weight.shape[-1]
-        if is_alike and keeps_rows and len(weight.stored.regions) == 1:
+        keeps_rows = shape[-1] == weight.shape[-1]
+        is_regrouped = len(shape) == 1 or (keeps_rows and (len(weight.shape), len(shape)) == (2, 3))
+        is_regrouped &= math.prod(shape) == math.prod(weight.shape)
+        is_alike = is_regrouped or [n for n in shape if n > 1] == [n for n in weight.shape if n > 1]
+        is_one_run = len(weight.stored.regions) == 1 and weight.stored.regions[0].is_packed
+        if is_alike and is_one_run and (keeps_rows or not weight.encoding.is_quantized):
             return weight.reshaped(shape)
         raise CheckpointError(
             f"{self._path} has {name} with the shape {list(weight.shape)}, where its metadata calls for "

@@ -13,13 +13,14 @@ from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.gguf import header, legacy, ollama, settings, vocabulary
-from mlxmoe.formats.gguf.architectures import ARCHITECTURES, Architecture
+from mlxmoe.formats.gguf.architectures import ARCHITECTURES, UNSCALED_ROPE, Architecture
 from mlxmoe.formats.gguf.container import Container, magic_of, type_error
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.names import Names, parts_of
 from mlxmoe.formats.gguf.weights import Weight, with_experts_stacked
 from mlxmoe.formats.tensors import Tensor
 from mlxmoe.kernels.encodings import Encoding, Shape
+from mlxmoe.kernels.exl3 import Sliced
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _DRAFT_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
@@ -72,18 +73,21 @@ def open_file(path: Path) -> Checkpoint:
     config = _config(architecture, own, settings.Tensors(own, weights, layers))
     whole = {"model_type": config["model_type"], "text_config": config} if architecture.is_wrapped else config
     model = build_skeleton(whole)
+    others = architecture.others(own, config, weights)
     named = _named(architecture, own, config, Names(path, model, architecture.names), weights)
+    named |= {name: each for name, each in others.items() if isinstance(each, Weight)}
 
     def encoding_of(layer: str, _: Shape) -> Encoding:
         found = named.get(f"{layer}.weight")
         return found.encoding if found else Encoding.plain("float32")  # then reported as missing
 
-    tensors = {name: _tensor(name, weight) for name, weight in named.items()}
+    tensors: dict[str, Tensor] = {name: each for name, each in others.items() if isinstance(each, mx.array)}
+    of_matrices = {f"{name}.weight" for name, layer in model.named_modules() if hasattr(layer, "to_quantized")}
+    for name, weight in named.items():
+        tensors |= _parts(own, name, weight) if name in of_matrices else {name: _parameter(architecture, name, weight)}
     matrices, rest = sort_tensors(path, model, tensors, encoding_of)
     for layer, matrix in matrices.items():
         matrix.column_order = named[f"{layer}.weight"].column_order
-    if blocked := [name for name in rest if named[name].encoding.is_quantized]:
-        raise CheckpointError(f"{path} has {blocked[0]} quantized, which only matrices can be. Convert it again.")
     stated = {name: container.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return Checkpoint(
         location=path,
@@ -118,9 +122,13 @@ def _own_weights(container: Container, file: Metadata, architecture: Architectur
 
 
 def _config(architecture: Architecture, file: Metadata, tensors: settings.Tensors) -> Config:
-    config = {"model_type": architecture.model_type} | settings.common(file, tensors)
-    if architecture.rotates_all and settings.rotated_size(file, config["head_dim"]) != config["head_dim"]:
-        raise file.unsupported("rope.dimension_count")
+    config: Config = {"model_type": architecture.model_type} | settings.common(file, tensors)
+    if architecture.rotates_all:
+        config |= settings.whole_head_rope(file, tensors, config)
+    if config["rope_scaling"] and architecture.model_type in UNSCALED_ROPE:
+        raise file.refusal(
+            f"has {config['rope_scaling']['type']} RoPE scaling in this architecture", "Use a file without"
+        )
     return config | architecture.settings(file, tensors, config)
 
 
@@ -128,7 +136,7 @@ def _named(
     architecture: Architecture, file: Metadata, config: Config, names: Names, weights: Mapping[str, Weight]
 ) -> dict[str, Weight]:
     """By the model's own names, and in its own order."""
-    pieces = {}
+    pieces: dict[str, Weight] = {}
     for name, weight in weights.items():
         stem = parts_of(name)[1]
         pieces |= {name.replace(stem, new): piece for new, piece in architecture.split(stem, weight, config).items()}
@@ -142,7 +150,7 @@ def _named(
         elif name.endswith("scale") and name.rpartition(".")[0] + ".weight" in weights:
             kind = weights[name.rpartition(".")[0] + ".weight"].encoding
             raise file.refusal(f"has {kind} weights with a second scale, {name}", "Choose another quantization")
-        elif not _is_spare(name, config):
+        elif not _is_spare(architecture, name, config):
             raise file.refusal(
                 f"has a tensor that a {config['model_type']} model does not use, {name:.80}",
                 "The model's safetensors or MLX copy may work",
@@ -150,16 +158,31 @@ def _named(
     return named
 
 
-def _is_spare(name: str, config: Config) -> bool:
+def _is_spare(architecture: Architecture, name: str, config: Config) -> bool:
     layer, stem, _ = parts_of(name)
     if stem == "rope_freqs":  # if it has gone into the config
-        return config["model_type"] in ("llama", "mixtral", "gemma4_text")
+        return architecture.rotates_all or config["model_type"] == "gemma4_text"
+    if stem == "exp_probs_b_vl":  # for images
+        return True
+    if stem.startswith("indexer"):
+        return "shared" in config.get("indexer_types", [])[int(layer or 0) :][:1]
     borrows_keys = int(layer or 0) >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
     return borrows_keys and stem in ("attn_k", "attn_v", "attn_k_norm")
 
 
-def _tensor(name: str, weight: Weight) -> Tensor:
-    if not name.endswith(".A_log") or weight.encoding.is_quantized:
-        return weight.stored
+def _parts(file: Metadata, name: str, matrix: Weight) -> dict[str, Tensor]:
+    if not all(each.encoding.block or each.encoding.is_valid for each in matrix.slices or (matrix,)):
+        raise file.refusal(f"stores the matrix {name} as integers", "Choose another quantization")
+    stem = name.removesuffix("weight")
+    slices = {stem + Sliced.name_of(number, "weight"): each.stored for number, each in enumerate(matrix.slices)}
+    return {**slices} or {name: matrix.stored}
+
+
+def _parameter(architecture: Architecture, name: str, weight: Weight) -> Tensor:
+    """One that is not a layer's matrix, and so is small."""
     with np.errstate(all="ignore"):
-        return mx.array(np.log(-weight.read()))  # the file has -exp(A_log)
+        if name.endswith(".A_log"):
+            return mx.array(np.log(-weight.read()))  # the file has -exp(A_log)
+        if architecture.offset_norms and architecture.offset_norms.search(name):
+            return mx.array(weight.read() - 1)
+        return mx.array(weight.read()) if weight.encoding.is_quantized else weight.stored

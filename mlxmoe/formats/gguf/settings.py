@@ -99,6 +99,19 @@ def common(file: Metadata, tensors: Tensors) -> Config:
     return config
 
 
+def whole_head_rope(file: Metadata, tensors: Tensors, config: Config) -> Config:
+    """For a model that cannot leave part of a head unrotated."""
+    if rotated_size(file, config["head_dim"]) != config["head_dim"]:
+        raise file.unsupported("rope.dimension_count")
+    if (divisors := tensors.rope_divisors(config["head_dim"])) is None:
+        return {}
+    # Llama 3's scaling survives only as a divisor for each frequency. That is what LongRoPE takes, and it
+    # changes nothing else when the context is not extended.
+    factors = dict.fromkeys(("short_factor", "long_factor"), divisors.tolist())
+    length = config["max_position_embeddings"]
+    return {"rope_scaling": {"type": "longrope", **factors, "original_max_position_embeddings": length}}
+
+
 def rotated_size(file: Metadata, head_size: int, key: str = "rope.dimension_count") -> int:
     if (size := file.count(key, head_size)) > head_size or size % 2:
         raise file.unusable(key)

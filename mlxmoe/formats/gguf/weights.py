@@ -9,13 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.gguf.container import Entry
 from mlxmoe.formats.tensors import Stored
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.encodings import Encoding, Shape
-from mlxmoe.kernels.reference import widen
+from mlxmoe.kernels.exl3 import Sliced
+from mlxmoe.kernels.reference import decode
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,15 @@ class Weight:
     shape: Shape
     stored: Stored
     column_order: tuple[int, ...] = ()  # see `Matrix`
+    slices: tuple["Weight", ...] = ()  # if it was joined from unlike encodings
 
     @classmethod
     def joined(cls, parts: Sequence["Weight"]) -> "Weight":
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return cls(parts[0].encoding, shape, Stored.joined([part.stored for part in parts]))
+        stored, encodings = Stored.joined([part.stored for part in parts]), [part.encoding for part in parts]
+        if len(set(encodings)) == 1:
+            return cls(encodings[0], shape, stored)
+        return cls(Sliced.of(0, encodings, [part.shape for part in parts]), shape, stored, slices=tuple(parts))
 
     def rows(self, runs: Iterable[slice]) -> "Weight":
         """These runs of the first axis, one after another."""
@@ -49,9 +56,11 @@ class Weight:
         return Weight(self.encoding, shape, Stored((region.viewed(lambda view: view.reshape(stored_shape)),)))
 
     def read(self) -> Host:
-        """A small plain tensor's values. Those of a model that is not downloaded yet are zeros."""
+        """A small tensor's values, as float32. Those of a model that is not downloaded yet are zeros."""
+        if self.slices:
+            return np.concatenate([each.read() for each in self.slices])
         with Files({region.path for region in self.stored.regions}) as files:
-            return widen(files.copy(self.stored), self.encoding.dtype)
+            return decode(self.encoding, {"weight": files.copy(self.stored)})
 
 
 def with_experts_stacked(path: Path, entries: Mapping[str, Entry], interleaves_gate_up: bool) -> dict[str, Weight]:

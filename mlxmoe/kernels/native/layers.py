@@ -51,7 +51,7 @@ class Embedding(Linear):
 
 
 class MultiLinear(nn.Module):
-    """Latent attention's matrix for each head. It takes x [batch, heads or 1, tokens, channels]."""
+    """Latent attention's matrix for each head. It takes x [..., heads or 1, tokens, channels]."""
 
     def __init__(self, cpu: Processor, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -67,9 +67,9 @@ class MultiLinear(nn.Module):
         if not transpose:  # blocks run along the other axis, so a prefill decodes them
             weights = self._cpu.lookup(self._all, integers(np.arange(self._all.rows).reshape(self._heads, -1)))
             return x @ to_array(weights, x.dtype)
-        shape = (x.shape[0], self._heads, x.shape[2])
+        shape = (*x.shape[:-3], self._heads, x.shape[-2])
         heads = integers(np.broadcast_to(np.arange(self._heads)[:, None], shape))
-        y = self._cpu.matmul(self._each, floats(mx.broadcast_to(x, (*shape, x.shape[3]))), heads[..., None])
+        y = self._cpu.matmul(self._each, floats(mx.broadcast_to(x, (*shape, x.shape[-1]))), heads[..., None])
         return to_array(y.squeeze(-2), x.dtype)
 
 

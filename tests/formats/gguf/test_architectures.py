@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from functools import cache
 
 import gguf
@@ -10,7 +11,11 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.cli.main import main
+from mlxmoe.formats import recipe
 from mlxmoe.formats.gguf.architectures import ARCHITECTURES
+from mlxmoe.kernels.encodings import Encoding
+from mlxmoe.kernels.reencode import in_mlx
 from tests.support import llama_cpp, published, tiny
 from tests.support.gguf_files import Type, dequantized, encode, read_gguf, write_gguf
 from tests.support.published import BASE, FAMILIES, MLA, YARN, plain, with_vision
@@ -45,6 +50,21 @@ DEEPSEEK_V2 = MLA | dict(
 )  # fmt: skip
 CONFIGS = {name: family.config for name, family in FAMILIES.items() if family.gguf_architecture in ARCHITECTURES} | {
     "lfm2": like("lfm2", without="rms_norm_eps"),  # not one of its settings, though the converter would take it
+    "qwen3.8-flash": like(
+        "qwen3.8-flash", output_gate_type="sigmoid", indexer_budget=16, ple_layer_ids=[2], ple_embed_dim=128,
+        heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=3, seed=77,
+    ),
+    "glm5.3-flash": like(
+        "glm5.3-flash",
+        linear_num_heads=4, mla_use_nope=True, hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, swiglu_limit=1.0,
+        layer_types=["linear_attention"] * 3 + ["deepseek_sparse_attention"],
+        linear_attn_config=dict(num_heads=4, head_dim=32, short_conv_kernel_size=4, gate_lower_bound=-4.0),
+    ),
+    "deepseek-v4": like(
+        "deepseek-v4", n_shared_experts=1, routed_scaling_factor=1.5, norm_topk_prob=True, swiglu_limit=1.0,
+        compress_rope_theta=160000.0, hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, scoring_func="sqrtsoftplus",
+        rope_theta=1e4, rope_scaling=YARN,
+    ),
     "qwen3-vl dense": with_vision(
         "qwen3_vl", "Qwen3VL", "qwen3_vl_text", text_of("qwen3-vl", DENSE), FAMILIES["qwen3-vl"].config["vision_config"]
     ),
@@ -72,7 +92,8 @@ CONFIGS = {name: family.config for name, family in FAMILIES.items() if family.gg
     ),
     "mistral-small4 past its first context": like("mistral-small4", rope_parameters=MISTRAL_ROPE),
     "laguna with an attention factor": like(
-        "laguna", rope_parameters=LAGUNA_ROPE | {"full_attention": LAGUNA_ROPE["full_attention"] | {"attention_factor": 1.1}}
+        "laguna",
+        rope_parameters=LAGUNA_ROPE | {"full_attention": LAGUNA_ROPE["full_attention"] | {"attention_factor": 1.1}}
     ),
     "deepseek-v2-lite": plain("deepseek_v2", "DeepseekV2", DEEPSEEK_V2),
 }  # fmt: skip
@@ -101,12 +122,12 @@ def logits_of(path, **options):
 
 
 def quantized(tensors):
-    """The tensors that llama-quantize would take, each in another type than the last, where a model allows it."""
+    """The tensors that llama-quantize would take, each in another type than the last."""
     kinds, result = itertools.cycle([Type.Q8_0, Type.Q5_1, Type.Q4_0]), dict(tensors)
     for name, (data, _) in tensors.items():
-        is_kept = re.search("norm|gate_inp|conv1d|conv.conv|_ape|bias", name) or data.ndim < 2 or data.shape[-1] % 32
+        is_kept = re.search("norm|gate_inp|conv1d|conv.conv|bias", name) or data.ndim < 2 or data.shape[-1] % 32
         if not is_kept:
-            kind = Type.Q8_0 if re.search(r"_shexp|indexer\.[qk]_proj", name) else next(kinds)
+            kind = next(kinds)
             result[name] = gguf.quantize(data, kind), kind
     return result
 
@@ -117,18 +138,40 @@ def test_against_transformers(converted, name):
     tiny.assert_close(logits_of(path, backend="mlx"), expected, 2e-4)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_quantized_in_place_and_as_a_copy(converted, tmp_path, home, name):
+# The others are laid out as one of these is.
+LAYOUTS = (
+    "qwen3-next", "qwen3.5", "qwen3.8-flash", "gemma4", "gemma4 dense", "glm4.5", "glm5", "glm5.2", "glm5.3-flash",
+    "deepseek-v4", "minimax-m3", "nemotron3-super", "lfm2", "granite4", "mistral-small4", "laguna", "ministral3",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_quantized_in_place_and_as_a_copy(converted, tmp_path, home, monkeypatch, name):
     metadata, tensors = read_gguf(converted(name)[0])
-    tensors = quantized(tensors)
+    tensors = quantized(dequantized(tensors))
     expected = logits_of(write_gguf(tmp_path / "plain.gguf", metadata, dequantized(tensors)), backend="native")
     path = write_gguf(tmp_path / "quantized.gguf", metadata, tensors)
     experts = "streamed" if any("_exps" in each for each in tensors) else "mapped"
     tiny.assert_close(logits_of(path, backend="native", experts=experts), expected, 2e-4)
     assert not (home / "models").exists()
-    # A copy has 16-bit scales and norms, and rounding may send a token to another expert.
-    errors = np.abs(logits_of(path, backend="mlx") - expected).max(axis=1) / np.abs(expected).max()
-    assert np.median(errors) < 0.06
+    # A copy is exact if its scales have 32 bits, and so do the matrices that are joined from unlike encodings.
+    architecture = metadata["general.architecture"]
+    monkeypatch.setitem(ARCHITECTURES, architecture, replace(ARCHITECTURES[architecture], half_type="float32"))
+    monkeypatch.setattr(
+        recipe, "in_mlx", lambda old, to: Encoding.plain(to) if old.kind == "mixed" else in_mlx(old, to)
+    )
+    tiny.assert_close(logits_of(path, backend="mlx"), expected, 2e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm4.7-flash", "nemotron3-nano"])
+def test_from_llama_quantize_with_default_options(converted, tmp_path, name):
+    llama_cpp.run("llama-quantize", converted(name)[0], tmp_path / "model.gguf", "Q4_K_M")
+    metadata, tensors = read_gguf(tmp_path / "model.gguf")
+    expected = logits_of(write_gguf(tmp_path / "plain.gguf", metadata, dequantized(tensors)))
+    for backend in ("native", "mlx"):
+        with mlxmoe.load(tmp_path / "model.gguf", backend=backend) as model:
+            errors = np.abs(tiny.logits_of(model) - expected).max(axis=1) / np.abs(expected).max()
+        assert np.median(errors) < 0.2  # narrow activations send many of a random model's tokens to other experts
 
 
 def test_k_quants_whose_blocks_span_reordered_heads(converted, tmp_path):
@@ -139,7 +182,7 @@ def test_k_quants_whose_blocks_span_reordered_heads(converted, tmp_path):
     expected = logits_of(write_gguf(tmp_path / "plain.gguf", metadata, dequantized(tensors)))
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
     tiny.assert_close(logits_of(path, backend="native"), expected, 2e-4)
-    mlxmoe.convert(path, tmp_path / "copy")
+    assert main(["convert", str(path), str(tmp_path / "copy")]) == 0
     model, _ = mlx_lm.load(str(tmp_path / "copy"))
     model.set_dtype(tiny.mx.float32)
     tiny.assert_close(np.array(model(tiny.mx.array([tiny.IDS]))[0]), expected, 2e-4)
@@ -219,10 +262,13 @@ def test_as_ollama_or_an_earlier_converter_writes_it(converted, tmp_path, name):
     tiny.assert_close(logits_of(path), expected, 2e-4)
 
 
-def test_variants_that_are_refused_by_name(converted, tmp_path):
+def test_deepseek_v3_in_the_early_layout_is_refused_by_name(converted, tmp_path):
     with refuses("latent attention in the layout of before"):
         mlxmoe.load(write_gguf(tmp_path / "a.gguf", *early_latent_attention(*read_gguf(converted("deepseek-v3")[0]))))
-    metadata, tensors = read_gguf(converted("granite4")[0])
-    up = {"blk.0.ffn_up_shexp.weight": (tensors["blk.0.ffn_up_shexp.weight"][0].astype(np.float16), Type.F16)}
-    with refuses("as float32 and float16, and mlxmoe needs them alike"):
-        mlxmoe.load(write_gguf(tmp_path / "b.gguf", metadata, tensors | up))
+
+
+def test_rope_scaling_is_not_ignored(converted, tmp_path):
+    metadata, tensors = read_gguf(converted("glm4.5")[0])
+    yarn = {"glm4moe.rope.scaling.type": "yarn", "glm4moe.rope.scaling.factor": 4.0}
+    with refuses("yarn RoPE scaling"):
+        mlxmoe.load(write_gguf(tmp_path / "model.gguf", metadata | yarn, tensors))
