@@ -90,9 +90,10 @@ ARCHITECTURES = {
         offset_norms=hyper_connections.QWEN4_OFFSET_NORMS,
     ),
 }
-# Ollama's names
+# Ollama's names, and the one under which GLM-5.3-Flash was first published
 ARCHITECTURES |= {
     "glm4moelite": ARCHITECTURES["deepseek2"],
+    "glm5next": ARCHITECTURES["glm5-next"],
     "gptoss": replace(ARCHITECTURES["gpt-oss"], interleaves_gate_up=True),
     "nemotron_h_omni": ARCHITECTURES["nemotron_h_moe"],
 }

@@ -111,7 +111,7 @@ def _own_weights(container: Container, file: Metadata, architecture: Architectur
         raise CheckpointError(f"{file.path} has no tensors: it is only a vocabulary, or truncated. Give a whole model.")
     if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
         raise CheckpointError(f"{file.path} {_DRAFT_HEAD}")
-    layers = settings.layer_count(file, len(names))
+    layers = settings.layer_count(file, names)
     drafting = range(layers, file.count("block_count"))
     kept = [name for name in names if int(parts_of(name)[0] or 0) not in drafting]
     for name in kept:

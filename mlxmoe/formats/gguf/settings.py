@@ -1,7 +1,7 @@
 """The part of a model's config that most architectures share, from a file's metadata and its tensors' shapes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.config import Config
@@ -56,10 +56,13 @@ class Tensors:
         return divisors.read() if divisors else None
 
 
-def layer_count(file: Metadata, tensor_count: int) -> int:
+def layer_count(file: Metadata, names: Collection[str]) -> int:
     """Without the draft head, whose layers follow the model's."""
-    layers = file.count("block_count") - file.get("nextn_predict_layers", int, 0)
-    if not 0 < layers <= tensor_count:
+    blocks = file.count("block_count")
+    # DeepSeek V4's files state a draft head that they neither hold nor count.
+    is_all_model = not any(".nextn." in name for name in names) and f"blk.{blocks - 1}.attn_norm.weight" in names
+    layers = blocks if is_all_model else blocks - file.get("nextn_predict_layers", int, 0)
+    if not 0 < layers <= len(names):
         raise file.unusable("block_count")
     return layers
 

@@ -249,6 +249,8 @@ SPELLINGS = {
     "gemma4": lambda keys, tensors: (keys, renamed(tensors, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"})),
     "nemotron3-super": lambda keys, tensors: (keys, renamed(tensors, {"t_down": "t_in", "latent_up": "latent_out"})),
     "lfm2 dense": lambda keys, tensors: (under("lfm2", keys), renamed(tensors, {"token_embd_norm": "output_norm"})),
+    "deepseek-v4": lambda keys, tensors: (keys | {"deepseek4.nextn_predict_layers": 1}, tensors),
+    "glm5.3-flash": lambda keys, tensors: (under("glm5next", keys) | {"tokenizer.ggml.pre": "glm4"}, tensors),
     "qwen3-next": early_qwen3_next,
     "deepseek-v2-lite": early_latent_attention,
 }
