@@ -16,6 +16,7 @@ from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.interface import Backend
 from mlxmoe.models.expert_layer import ExpertLayer
+from mlxmoe.models.reordered import ReorderedLinear
 from mlxmoe.models.sliced import SlicedLinear
 from mlxmoe.models.tables import DiskTable, tables_among
 from mlxmoe.progress import Progress, Report
@@ -50,7 +51,8 @@ def build_model(
     for path, matrix in checkpoint.matrices.items():
         if matrix.role in ("router", "shared"):
             is_head = matrix.shape[0] == vocabulary and not any(step.isdigit() for step in path.split("."))
-            put(model, path, make_layer(find(model, path), matrix, is_head))
+            layer = make_layer(find(model, path), matrix, is_head)
+            put(model, path, ReorderedLinear(layer, matrix.column_order) if matrix.column_order else layer)
             finished(path)
 
     for path, matrix in tables_among(checkpoint.matrices).items():
