@@ -15,6 +15,7 @@ from mlxmoe.formats.gguf.settings import Tensors, rotated_size
 from mlxmoe.formats.gguf.weights import Weight
 
 SHARD_WEIGHTS = 1 << 29  # of the n-gram table; MLX counts an array's elements in 32 bits
+MAX_ITERATIONS = 1000  # published models have 20
 _NGRAM_TABLE = "per_layer_token_embd"
 
 _MIXERS = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
@@ -126,7 +127,9 @@ def ngram_parameters(file: Metadata, config: Config, weights: dict[str, Weight])
 
 def _streams(file: Metadata) -> Config:
     limits = file.items("swiglu_clamp_exp", float)
-    if len(set(limits + file.items("swiglu_clamp_shexp", float, limits))) != 1:
+    if file.count("hyper_connection.sinkhorn_iterations") > MAX_ITERATIONS:
+        raise file.unusable("hyper_connection.sinkhorn_iterations")
+    if not limits or len(set(limits + file.items("swiglu_clamp_shexp", float, limits))) != 1:
         raise file.unsupported("swiglu_clamp_exp")
     return {
         "hc_mult": file.count("hyper_connection.count"),
