@@ -27,7 +27,7 @@ ARCHITECTURES = {
     "qwen2moe": ("qwen2_moe", "Qwen2Moe", {}),
     "qwen3": ("qwen3", "Qwen3", {"rope_scaling": YARN, "head_dim": 32}),
     "qwen3moe": ("qwen3_moe", "Qwen3Moe", {}),
-    "gpt-oss": ("gpt_oss", "GptOss", {"rope_scaling": YARN}),
+    "gpt-oss": ("gpt_oss", "GptOss", {"rope_scaling": YARN | {"truncate": True}}),  # all that mlx-lm has
 }
 QUANTIZATIONS = [
     pytest.param(
