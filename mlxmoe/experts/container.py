@@ -1,13 +1,12 @@
 """Makes an expert layer's kernel from a store's weights and what is kept of mlx-lm's container."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxmoe.kernels.encodings import NVFP4_RANGE
-from mlxmoe.kernels.interface import ExpertMlp, Projection, Weights
+from mlxmoe.kernels.interface import ExpertMlp, OnHalves, Projection, Weights
 
 
 class Container:
@@ -25,7 +24,7 @@ class Container:
         if len(weights) < len(biases):  # up and gate are one product
             rows = weights[0].shape[1] // 2
             biases, scales = [_joined(biases[:2], rows, 0), biases[2]], [_joined(scales[:2], rows, 1), scales[2]]
-            activation = partial(_on_halves, activation)
+            activation = OnHalves(activation)
         *gate_up, down = map(Projection, weights, biases, scales)
         return ExpertMlp(gate_up, activation, down)
 
@@ -38,7 +37,3 @@ def _joined(pair: Sequence[mx.array | None], rows: int, neutral: int) -> mx.arra
     joined = mx.concatenate([mx.broadcast_to(neutral if each is None else each, half) for each in pair], axis=1)
     mx.eval(joined)
     return joined
-
-
-def _on_halves(activation: Callable[..., mx.array], up_and_gate: mx.array) -> mx.array:
-    return activation(*mx.split(up_and_gate, 2, axis=-1))

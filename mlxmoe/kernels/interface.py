@@ -41,6 +41,16 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class OnHalves:
+    """The activation for a product that is both up and gate."""
+
+    activation: Callable[..., mx.array]
+
+    def __call__(self, up_and_gate: mx.array) -> mx.array:
+        return self.activation(*mx.split(up_and_gate, 2, axis=-1))
+
+
+@dataclass(frozen=True)
 class ExpertMlp:
     gate_up: Sequence[Projection]  # up and gate; or one product, which may be both
     activation: Callable[..., mx.array]  # takes their results in that order

@@ -1,4 +1,4 @@
-"""The back end made of MLX's own operations, which on a Mac are Metal kernels."""
+"""The back end made of MLX's operations, which on a Mac are Metal kernels, and of our own for what MLX lacks."""
 
 import math
 import os
@@ -9,12 +9,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.switch_layers import SwiGLU
 
 from mlxmoe import machine
 from mlxmoe.kernels.dtypes import Host, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import Exl3
-from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, Projection, Weights
+from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, OnHalves, Projection, Weights
+from mlxmoe.kernels.metal.blocks import TILES_FROM, BlockEmbedding, BlockLinear, BlockMultiLinear, Blocks
 from mlxmoe.kernels.metal.trellis import Trellises, TrellisLinear
 
 # Otherwise newer GPUs multiply float32 with a shorter mantissa, and the exact mode is not exact.
@@ -38,6 +40,11 @@ class MlxBackend:
     def layer(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
         if isinstance(weights.encoding, Exl3):
             return TrellisLinear(weights)
+        if weights.encoding.block:
+            if len(weights.shape) == 3:
+                return BlockMultiLinear(weights)
+            layer = BlockEmbedding if isinstance(original, nn.Embedding) else BlockLinear
+            return layer(weights, self._dtype or mx.float32)
         return fill_layer(original, weights, self._dtype)
 
     def experts(self, mlp: ExpertMlp) -> ExpertKernel:
@@ -109,9 +116,21 @@ class _Rows:
             return self.slots.flatten(), mx.arange(self.slots.size, dtype=mx.uint32).reshape(self.slots.shape)
         return self.distinct
 
+    def fill_tiles(self, slot_count: int) -> bool:
+        """Whether they are sorted, and each slot in use has enough of them to be worth decoding for all at once."""
+        if self.order is None:
+            return False
+        return self.slots.size >= TILES_FROM * (slot_count if self.distinct is None else self.distinct[0].size)
+
 
 def _in_order(arrays: Mapping[str, mx.array]) -> tuple[mx.array, Any, mx.array | None]:
     return arrays["weight"], arrays.get("scales"), arrays.get("biases")
+
+
+def _scaled_and_biased(y: mx.array, scale: mx.array | None, bias: mx.array | None, rows: _Rows) -> mx.array:
+    if scale is not None:
+        y = y * scale[rows.experts][..., None, :]
+    return y if bias is None else y + bias[rows.experts][..., None, :]
 
 
 class _GatheredProduct:
@@ -137,11 +156,7 @@ class _GatheredProduct:
             y = self._gather(inputs, *_in_order(arrays), sources, slots, sorted_indices=is_sorted)
         else:
             y = mx.gather_mm(inputs, arrays["weight"].swapaxes(-1, -2), sources, slots, sorted_indices=is_sorted)
-        if self._scale is not None:
-            y = y * self._scale[rows.experts][..., None, :]
-        if self._bias is not None:
-            y = y + self._bias[rows.experts][..., None, :]
-        return y.astype(x.dtype)
+        return _scaled_and_biased(y, self._scale, self._bias, rows).astype(x.dtype)
 
     def _operands(self, dtype: mx.Dtype, rows: _Rows, is_sorted: bool) -> tuple[Mapping[str, mx.array], mx.array]:
         """The stack to multiply, and each row's place in it."""
@@ -171,15 +186,36 @@ class _TrellisProduct:
         return y if self._bias is None else y + self._bias[rows.experts][..., None, :].astype(y.dtype)
 
 
+class _BlockProduct:
+    def __init__(self, projection: Projection) -> None:
+        self.blocks, self._scale, self._bias = Blocks(projection.weights), projection.scale, projection.bias
+
+    def __call__(self, x: mx.array, rows: _Rows, sources: mx.array | None) -> mx.array:
+        multiply = self.blocks.by_tiles if rows.fill_tiles(self.blocks.count) else self.blocks.by_vectors
+        return _scaled_and_biased(multiply(x, rows.slots), self._scale, self._bias, rows).astype(x.dtype)
+
+
+def _product(projection: Projection, most_gathered: int) -> _GatheredProduct | _TrellisProduct | _BlockProduct:
+    encoding = projection.weights.encoding
+    if isinstance(encoding, Exl3):
+        return _TrellisProduct(projection)
+    return _BlockProduct(projection) if encoding.block else _GatheredProduct(projection, most_gathered)
+
+
+def _is_plain_swiglu(mlp: ExpertMlp) -> bool:
+    activation = mlp.activation.activation if isinstance(mlp.activation, OnHalves) else mlp.activation
+    is_bare = all(each.bias is None and each.scale is None for each in mlp.gate_up)
+    return type(activation) is SwiGLU and is_bare and len({each.weights.encoding for each in mlp.gate_up}) == 1
+
+
 class _Experts:
     def __init__(self, mlp: ExpertMlp) -> None:
         down = mlp.down.weights
         most_gathered = GATHER_BYTES // down.encoding.nbytes(down.shape[1:])
-        *self._gate_up, self._down = (
-            _TrellisProduct(each) if isinstance(each.weights.encoding, Exl3) else _GatheredProduct(each, most_gathered)
-            for each in (*mlp.gate_up, mlp.down)
-        )
+        *self._gate_up, self._down = (_product(each, most_gathered) for each in (*mlp.gate_up, mlp.down))
         self._activation = mlp.activation
+        blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
+        self._fused = blocks if _is_plain_swiglu(mlp) else []  # up and gate, if one kernel does them and the activation
 
     def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
         """Slots that are on the device stay there, so only those on the host can be gathered out of a large pool."""
@@ -190,10 +226,14 @@ class _Experts:
             x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
         else:
             x, tokens, own = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]], None, None  # [rows, 1, D]
-        hidden = []
-        for product in self._gate_up:
-            hidden.append(product(x, rows, tokens))
-        y = self._down(self._activation(*hidden), rows, own)
+        if self._fused and not rows.fill_tiles(self._fused[0].count):
+            hidden = self._fused[0].by_vectors(x, rows.slots, gate=self._fused[-1])
+        else:
+            products = []
+            for product in self._gate_up:
+                products.append(product(x, rows, tokens))
+            hidden = self._activation(*products)
+        y = self._down(hidden, rows, own)
         return y.squeeze(-2) if rows.order is None else y[mx.argsort(rows.order)].reshape(*experts.shape, -1)
 
     def _in_parts(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None) -> mx.array:

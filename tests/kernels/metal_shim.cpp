@@ -2,6 +2,7 @@
 //
 // The order is unkind on purpose, so that a missing barrier shows: one SIMD group reaches the threadgroup's
 // barrier before the next starts, odd threadgroups run backwards, and threadgroup memory starts as NaN.
+// Every load and store outside a thread's own memory is checked first, for its bounds and its alignment.
 #include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
@@ -21,12 +22,22 @@ struct Fibre {
     jmp_buf place;
 };
 
+struct Buffer {
+    uintptr_t start, size;
+    uint *last_readers; // the last SIMD group to load each byte, from 1; null unless loads are counted
+    ulong fetched;      // bytes, each counted once for a SIMD group whose lanes load it
+};
+
 Fibre fibres[MOST_THREADS], *current;
 char stacks[MOST_THREADS][STACK_BYTES];
 jmp_buf scheduler;
 Exchange offered, exchanged; // two, as a lane offers its next value before the others have read the last
 const Kernel *kernel;
-const uintptr_t *buffers;
+enum { MOST_BUFFERS = 31 };
+uintptr_t addresses[MOST_BUFFERS];
+Buffer *buffers, *buffers_end;
+uint first_simdgroup; // of this threadgroup, counted through the dispatch
+const char *fault;
 
 // swapcontext would make a system call at every switch.
 void pause(State state, int line) {
@@ -35,7 +46,7 @@ void pause(State state, int line) {
 }
 
 void run_kernels() {
-    for (;;) kernel->run(buffers, current->attributes), pause(FINISHED, 0);
+    for (;;) kernel->run(addresses, current->attributes), pause(FINISHED, 0);
 }
 
 void resume(Fibre *fibre) {
@@ -89,6 +100,22 @@ bool run_threadgroup(uint size, bool backwards) {
     return outcome != DIVERGED;
 }
 
+bool lies_in(uintptr_t address, size_t size, uintptr_t start, uintptr_t end) {
+    return address >= start && address <= end && size <= end - address;
+}
+
+bool is_mapped(uintptr_t address, size_t size, int space) {
+    if (space == 3) return lies_in(address, size, uintptr_t(kernel->memory), uintptr_t(kernel->memory_end));
+    for (Buffer *buffer = buffers; buffer < buffers_end; buffer++) {
+        if (!lies_in(address, size, buffer->start, buffer->start + buffer->size)) continue;
+        uint reader = first_simdgroup + current->attributes.simdgroup_index_in_threadgroup;
+        for (size_t at = address - buffer->start; buffer->last_readers && size--; at++)
+            buffer->fetched += buffer->last_readers[at] != reader, buffer->last_readers[at] = reader;
+        return true;
+    }
+    return space == 2 && lies_in(address, size, uintptr_t(kernel->image), uintptr_t(kernel->image_end));
+}
+
 uint volume(uint3 box) { return box.x * box.y * box.z; }
 uint3 position(uint i, uint3 box) { return {i % box.x, i / box.x % box.y, i / box.x / box.y}; }
 } // namespace
@@ -104,9 +131,18 @@ const Exchange &wait_for_simdgroup(const void *value, size_t size, int line) {
     return exchanged;
 }
 
+// A thread that is at fault goes no further.
+extern "C" void shim_access(uintptr_t address, size_t size, size_t alignment, int space) {
+    if (!is_mapped(address, size, space)) fault = "a load or store is out of bounds";
+    else if (address & (alignment - 1)) fault = "a load or store is misaligned";
+    else return;
+    pause(FINISHED, 0);
+}
+
 // Returns what went wrong, or null. The grid is in threads, and the threadgroups at its edges are cut short.
-extern "C" const char *dispatch(const Kernel *chosen, const uintptr_t *addresses, const uint sizes[6]) {
-    kernel = chosen, buffers = addresses;
+extern "C" const char *dispatch(const Kernel *chosen, Buffer *given, uint count, const uint sizes[6]) {
+    kernel = chosen, buffers = given, buffers_end = given + count, fault = nullptr;
+    for (uint i = 0; i < count; i++) addresses[i] = given[i].start;
     uint3 grid = {sizes[0], sizes[1], sizes[2]}, whole = {sizes[3], sizes[4], sizes[5]};
     uint3 groups = (grid + whole - 1) / whole;
     size_t memory = kernel->memory_end - kernel->memory;
@@ -132,9 +168,10 @@ extern "C" const char *dispatch(const Kernel *chosen, const uintptr_t *addresses
             };
         }
         if (memory) memset(kernel->memory, 0xff, memory);
-        if (!run_threadgroup(volume(box), index % 2)) {
+        first_simdgroup = 1 + index * (MOST_THREADS / LANES);
+        if (!run_threadgroup(volume(box), index % 2) || fault) {
             for (Fibre &fibre : fibres) fibre.has_started = false; // they are in the middle of this kernel
-            return "threads diverged, and wait at different barriers or SIMD operations";
+            return fault ? fault : "threads diverged, and wait at different barriers or SIMD operations";
         }
     }
     return nullptr;

@@ -80,6 +80,7 @@ struct Exchange {
 struct Kernel {
     void (*run)(const uintptr_t *buffers, const Thread &);
     char *memory, *memory_end; // its threadgroup variables
+    char *image, *image_end;   // its library, which holds its constants
 };
 
 const Thread &self();
@@ -122,6 +123,7 @@ template <typename T> T sqrt(T x) { return __builtin_elementwise_sqrt(x); }
 template <typename T> T rsqrt(T x) { return T(1) / sqrt(x); }
 template <typename T> T exp(T x) { return __builtin_elementwise_exp(x); }
 template <typename T> T fma(T a, T b, T c) { return __builtin_elementwise_fma(a, b, c); }
+inline uint popcount(uint x) { return __builtin_popcount(x); }
 template <typename T> T select(T no, T yes, bool condition) { return condition ? yes : no; }
 template <typename V> auto dot(V a, V b) {
     auto sum = a[0] * b[0];
@@ -151,6 +153,38 @@ template <typename T> T simd_sum(T x, SHIM_LINE) {
 }
 template <typename T> T simd_min(T x, SHIM_LINE) { return shim::reduce(x, min<T>, line); }
 template <typename T> T simd_max(T x, SHIM_LINE) { return shim::reduce(x, max<T>, line); }
+
+// An 8 by 8 matrix that a SIMD group holds between its lanes. Here lane n has elements 2n and 2n + 1, in row order.
+struct simdgroup_float8x8 {
+    float2 own;
+};
+typedef __attribute__((address_space(3))) float shim_shared_float;
+inline ulong shim_place(ulong stride) {
+    uint lane = shim::self().thread_index_in_simdgroup;
+    return lane / 4 * stride + lane % 4 * 2;
+}
+template <typename T, int Columns, int Rows> simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
+    static_assert(__is_same(T, float) && Columns == 8 && Rows == 8);
+    return {{value, value}};
+}
+inline void simdgroup_load(simdgroup_float8x8 &to, const shim_shared_float *from, ulong stride) {
+    from += shim_place(stride);
+    to.own = float2{from[0], from[1]};
+}
+inline void simdgroup_store(simdgroup_float8x8 from, shim_shared_float *to, ulong stride) {
+    to += shim_place(stride);
+    to[0] = from.own.x, to[1] = from.own.y;
+}
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8 &result, simdgroup_float8x8 a, simdgroup_float8x8 b,
+                                          simdgroup_float8x8 c, SHIM_LINE) {
+    float4 both = {a.own.x, a.own.y, b.own.x, b.own.y};
+    const shim::Exchange &all = shim::wait_for_simdgroup(&both, sizeof both, line);
+    uint lane = shim::self().thread_index_in_simdgroup;
+    for (uint k = 0; k < 8; k++)
+        c.own += shim::of_lane<float4>(all, lane / 4 * 4 + k / 2)[k % 2] *
+                 shim::of_lane<float4>(all, k * 4 + lane % 4).zw;
+    result = c;
+}
 } // namespace metal
 using namespace metal; // as MLX's own preamble does
 

@@ -1,12 +1,13 @@
 """Stands in for `mx.fast.metal_kernel` where there is no Metal: clang compiles the source that MLX generates, as C++.
 
 Inputs are evaluated and results computed at once, so a kernel cannot be called under `mx.compile`.
+A load or store that is out of bounds or misaligned is an error, which on a GPU it need not be.
 
 Metal accepts these, and the shim does not:
 - copying a struct out of device memory, or calling its methods there; read its fields through a pointer;
 - making a vector other than as `float4(...)`, and making one in a constant expression;
 - lanes of one SIMD group that wait at different SIMD operations, as after an `if` that has one;
-- atomics, matrices, and whatever else metal_shim.h does not have yet.
+- atomics, and whatever else metal_shim.h does not have yet.
 """
 
 import ctypes
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from mlxmoe.kernels.dtypes import from_host, numpy_type, to_host, type_name
 
@@ -54,15 +56,28 @@ INSTANTIATION = re.compile(r"^template \[\[host_name.* decltype\((.*)\) .*\n\Z",
 PARAMETER = re.compile(r"^  (.+) (\w+) \[\[(\w+)", re.MULTILINE)
 LAUNCHER = """
 extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_shim_memory[], __stop_shim_memory[];
+extern "C" [[gnu::visibility("hidden")]] char __ehdr_start[], _end[];
 static void shim_run(const uintptr_t *buffers, const shim::Thread &self) {{ {call}; }}
-shim::Kernel shim_kernel = {{shim_run, __start_shim_memory, __stop_shim_memory}};
+shim::Kernel shim_kernel = {{shim_run, __start_shim_memory, __stop_shim_memory, __ehdr_start, _end}};
 """
+# In LLVM's text: the type, the address space, the pointer and the alignment.
+ACCESS = re.compile(
+    r"^  (?:%\S+ = load|store) (<[^>]+>|ptr addrspace\(\d\)|\w+).*?, ptr addrspace\((\d)\) (.+), align (\d+).*",
+    re.MULTILINE,
+)
 
 _metal_kernel = mx.fast.metal_kernel  # MLX's own, which tests go on to replace with ours
 
 
+class _Buffer(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("start", "size", "last_readers", "fetched")]
+
+
 class Shim:
     def __init__(self, folder):
+        self.dispatches = (
+            None  # make it a list, to be given each kernel's name and the bytes that it fetched of `uint8`s
+        )
         self._folder, self._kernels = folder, {}
         self._lock = threading.Lock()  # there is one set of fibres
         self._scheduler = folder / "scheduler.so"
@@ -83,7 +98,9 @@ class Shim:
                 buffers |= _input_buffers(label, array, ensure_row_contiguous)
             for label, shape, dtype in zip(output_names, output_shapes, output_dtypes, strict=True):
                 buffers[label] = _output_buffer(shape, dtype, init_value)
-            self._run(function, program, buffers, (*grid, *threadgroup))
+            fetched = self._run(function, program, buffers, (*grid, *threadgroup))
+            if self.dispatches is not None:
+                self.dispatches.append((name, fetched))
             outputs = zip(output_names, output_dtypes, strict=True)
             return [from_host(buffers[label], type_name(dtype)) for label, dtype in outputs]
 
@@ -94,9 +111,15 @@ class Shim:
             if program not in self._kernels:
                 self._kernels[program] = self._compile(function, program)
             library, labels = self._kernels[program]
-            addresses = (ctypes.c_void_p * len(labels))(*[buffers[label].ctypes.data for label in labels])
-            if problem := self._dispatch(library.shim_kernel, addresses, (ctypes.c_uint * 6)(*sizes)):
+            table, readers = (_Buffer * len(labels))(), []
+            for entry, values in zip(table, map(buffers.get, labels), strict=True):
+                entry.start, entry.size = values.ctypes.data, byte_bounds(values)[1] - values.ctypes.data
+                if self.dispatches is not None and values.dtype == np.uint8:
+                    readers.append(np.zeros(entry.size, np.uint32))
+                    entry.last_readers = readers[-1].ctypes.data
+            if problem := self._dispatch(library.shim_kernel, table, len(table), (ctypes.c_uint * 6)(*sizes)):
                 raise RuntimeError(problem.decode())
+            return sum(entry.fetched for entry in table)
 
     def _compile(self, function, program):
         """The library, and the names of its buffers in order."""
@@ -110,8 +133,19 @@ class Shim:
             raise RuntimeError(f"Metal converts to bfloat only explicitly: {found[0]}")
         if found := re.search(r"addrspacecast.*", ir.read_text()):
             raise RuntimeError(f"{cpp} casts a pointer to another address space: {found[0]}")
+        ir.write_text(ACCESS.sub(_checked, ir.read_text()) + "declare void @shim_access(i64, i64, i64, i32)\n")
         _clang("-O1", "-shared", "-Wl,--no-undefined", ir, self._scheduler, "-o", library)
         return ctypes.CDLL(str(library)), labels
+
+
+def _checked(access):
+    """Clang's sanitizers pass over other address spaces, so the check goes into the code by hand."""
+    kind, space, pointer, alignment = access.groups()
+    address, size = f"%address{access.start()}", f"ptrtoint (ptr getelementptr ({kind}, ptr null, i32 1) to i64)"
+    return (
+        f"  {address} = ptrtoint ptr addrspace({space}) {pointer} to i64\n"
+        f"  call void @shim_access(i64 {address}, i64 {size}, i64 {alignment}, i32 {space})\n{access[0]}"
+    )
 
 
 def generate(kernel, inputs, **arguments):

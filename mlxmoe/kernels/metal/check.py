@@ -1,44 +1,98 @@
 """Compares the Metal kernels with the reference, on the machine that is about to rely on them."""
 
-from collections.abc import Iterable
+import hashlib
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe.kernels.dtypes import mlx_type
+from mlxmoe import machine
+from mlxmoe.errors import StorageError
+from mlxmoe.files import cache_folder, write_atomically
+from mlxmoe.kernels.dtypes import Host, mlx_type
+from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import Exl3
+from mlxmoe.kernels.metal.blocks import Blocks
 from mlxmoe.kernels.metal.trellis import Trellises
-from mlxmoe.kernels.samples import Sample, relative_error
+from mlxmoe.kernels.samples import Sample, relative_error, row_unit
 
 # On the largest error, as a share of the largest value. The narrower types round only the result.
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
+Results = Iterator[tuple[mx.array, Host]]  # each with what it should be
 
-def problem(encodings: Iterable[Exl3], dtype: str) -> str | None:
+
+def problem(encodings: Iterable[Encoding], dtype: str) -> str | None:
     """Why the kernels cannot be trusted with these; None if they can. Metal compiles each apart, so each is tried."""
     cases = ((encoding, each) for encoding in dict.fromkeys(encodings) for each in dict.fromkeys(("float32", dtype)))
     return next(filter(None, (_problem(*case) for case in cases)), None)
 
 
-@cache
-def _problem(encoding: Exl3, dtype: str) -> str | None:
+def _problem(encoding: Encoding, dtype: str) -> str | None:
     try:
-        error = kernel_error(encoding, dtype)
-    except Exception as failure:  # no Metal, a compiler's complaint, or a limit of this GPU
-        return f"cannot run here ({' '.join(str(failure).split()):.300})"
+        error = float(_record(encoding, dtype).read_text())
+    except (OSError, ValueError):
+        try:
+            error = kernel_error(encoding, dtype)
+        except Exception as failure:  # no Metal, a compiler's complaint, or a limit of this GPU
+            return f"cannot run here ({' '.join(str(failure).split()):.300})"
     return None if error <= BOUNDS[dtype] else f"disagrees with the reference ({encoding}: an error of {error:.1e})"
 
 
-def kernel_error(encoding: Exl3, dtype: str) -> float:
+def kernel_error(encoding: Encoding, dtype: str) -> float:
+    """Measures it anew, and remembers it. A kernel that cannot run leaves no record, as the cause may pass."""
+    record, results = _record(encoding, dtype), _trellis_results if isinstance(encoding, Exl3) else _block_results
+    with suppress(OSError):
+        record.unlink()
+    pairs = results(encoding, mlx_type(dtype), np.random.default_rng(0))
+    error = float(np.max([relative_error(y.astype(mx.float32).reshape(right.shape), right) for y, right in pairs]))
+    with suppress(StorageError):  # then the next load measures it again
+        write_atomically(record, f"{error}\n")
+    return error
+
+
+def _record(encoding: Encoding, dtype: str) -> Path:
+    return cache_folder("kernels") / hashlib.sha256(repr((_setting(), encoding, dtype)).encode()).hexdigest()[:32]
+
+
+@cache
+def _setting() -> tuple[object, ...]:
+    """All that a verdict depends on: the chip, the system with its Metal compiler, the libraries, and this folder."""
+    own = sorted((file.name, file.read_bytes()) for file in files(__package__).iterdir() if file.is_file())
+    system = machine.chip(), machine.has_gpu(), platform.platform(), platform.version()
+    return *system, version("mlx"), version("gguf"), hashlib.sha256(repr(own).encode()).hexdigest()
+
+
+def _trellis_results(encoding: Encoding, dtype: mx.Dtype, rng: np.random.Generator) -> Results:
     """Over padded matrices, for one row alone and for runs of rows that share a matrix."""
-    rng, errors = np.random.default_rng(0), []
     weights = Sample.random(encoding, (4, 200, 150), rng)
     multiply, decoded = Trellises(weights), weights.decoded()
-    x = mx.array(rng.standard_normal((5, 150), np.float32)).astype(mlx_type(dtype))
+    x = mx.array(rng.standard_normal((5, 150), np.float32)).astype(dtype)
     for slots in ([3], [0, 0, 0, 1, 2, 2, 2, 2, 2, 2, 3]):
         sources = rng.integers(0, len(x), len(slots), np.uint32)
         y = multiply(x, mx.array(sources), mx.array(slots, mx.uint32), shares=len(slots) > 1)
-        expected = np.einsum("ri,roi->ro", np.array(x.astype(mx.float32))[sources], decoded[slots])
-        errors.append(relative_error(y.astype(mx.float32), expected))
-    return float(np.max(errors))
+        yield y, np.einsum("ri,roi->ro", np.array(x.astype(mx.float32))[sources], decoded[slots])
+
+
+def _block_results(encoding: Encoding, dtype: mx.Dtype, rng: np.random.Generator) -> Results:
+    """Over sizes that fill no SIMD group or tile. Under 8 slots are `constant`, which is compiled apart."""
+    inputs = 512 + row_unit(encoding)
+    weights = Sample.random(encoding, (3, 70, inputs), rng)
+    blocks, decoded = Blocks(weights), weights.decoded()
+    x = mx.array(rng.standard_normal((45, inputs), np.float32) / 32).astype(dtype)
+    products = np.einsum("ri,soi->rso", np.array(x.astype(mx.float32)), decoded)
+    for chosen in ([[2, 0]], [[1, 2, 0], [0, 1, 2], [2, 2, 1]]):
+        slots, tokens = mx.array(chosen, mx.uint32), len(chosen)
+        expected = products[np.arange(tokens)[:, None], chosen]
+        yield blocks.by_vectors(x[:tokens], slots), expected
+        up, gate = np.split(expected, 2, axis=-1)
+        yield blocks.by_vectors(x[:tokens], slots, gate=blocks), up * gate / (1 + np.exp(-gate))
+        yield blocks.lookup(slots * 71, dtype), decoded[chosen, chosen]
+    in_order = np.repeat([0, 1, 2], [3, 41, 1])
+    yield blocks.by_tiles(x, mx.array(in_order, mx.uint32)), products[np.arange(len(x)), in_order]

@@ -1,30 +1,15 @@
 """Multiplies by EXL3 matrices with the Metal kernels beside this file."""
 
-from functools import cache, lru_cache
-from importlib.resources import files
-from typing import Any
-
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from mlxmoe.kernels.exl3 import BLOCK, CODEBOOKS, MIXED, Exl3
 from mlxmoe.kernels.interface import Weights
+from mlxmoe.kernels.metal.library import LANES, kernel, numbers
 
-LANES, THREADS = 32, 256  # of a SIMD group, and of one of the multiplying kernel's threadgroups
+THREADS = 256  # of one of the multiplying kernel's threadgroups
 SHARING_ROWS = 8  # that decode a tile once between them
 SHARE_FROM = 3  # rows of a linear layer
-
-
-@cache
-def _kernel(name: str, inputs: tuple[str, ...], output: str) -> Any:
-    header, source = (files(__package__).joinpath(f"exl3_{part}.metal").read_text() for part in ("shared", name))
-    return mx.fast.metal_kernel(f"mlxmoe_exl3_{name}", list(inputs), [output], source, header=header)
-
-
-@lru_cache(maxsize=32)
-def _numbers(count: int, step: int) -> mx.array:
-    return mx.array(np.arange(count, dtype=np.uint32) * step)
 
 
 class Trellises:
@@ -35,7 +20,7 @@ class Trellises:
         assert isinstance(encoding, Exl3)
         self._outputs = weights.shape[-2]
         self._arrays = {name: array if array.ndim == 2 else array[None] for name, array in weights.as_arrays().items()}
-        self._arrays.setdefault("format", _numbers(2, 0).astype(mx.int32))  # then never read
+        self._arrays.setdefault("format", numbers(2, 0).astype(mx.int32))  # then never read
         mx.eval(self._arrays)
         known = (0, 0) if encoding.codebook == MIXED else (encoding.rate, CODEBOOKS.index(encoding.codebook))
         self._template = list(zip(("RATE", "CODEBOOK"), known, strict=True))
@@ -44,14 +29,14 @@ class Trellises:
         """Row i is x[sources[i]], or x[i], times matrix slots[i]. `shares` says that neighbours' slots often agree."""
         trellis, formats, suh, svh = (self._arrays[name] for name in ("trellis", "format", "suh", "svh"))
         rows, together, slots = slots.size, SHARING_ROWS if shares else 1, slots.astype(mx.uint32)
-        (rotated,) = _kernel("rotate", ("x", "sources", "slots", "suh"), "rotated")(
-            inputs=[x.reshape(-1, x.shape[-1]), _numbers(rows, 1) if sources is None else sources, slots, suh],
+        (rotated,) = kernel("exl3_rotate", ("x", "sources", "slots", "suh"), "rotated")(
+            inputs=[x.reshape(-1, x.shape[-1]), numbers(rows, 1) if sources is None else sources, slots, suh],
             output_shapes=[(rows, suh.shape[1])],
             output_dtypes=[mx.float32],
             grid=(LANES, suh.shape[1] // BLOCK, rows),
             threadgroup=(LANES, 1, 1),
         )
-        (y,) = _kernel("multiply", ("rotated", "slots", "trellis", "formats", "svh"), "y")(
+        (y,) = kernel("exl3_multiply", ("rotated", "slots", "trellis", "formats", "svh"), "y")(
             inputs=[rotated, slots, trellis, formats, svh],
             template=[("T", x.dtype), ("ROWS", together), *self._template],
             output_shapes=[(rows, svh.shape[1])],
@@ -70,5 +55,5 @@ class TrellisLinear(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         rows = x.size // x.shape[-1]
-        y = self._multiply(x, None, _numbers(rows, 0), shares=rows >= SHARE_FROM).reshape(*x.shape[:-1], -1)
+        y = self._multiply(x, None, numbers(rows, 0), shares=rows >= SHARE_FROM).reshape(*x.shape[:-1], -1)
         return y + self["bias"] if "bias" in self else y
