@@ -58,7 +58,7 @@ class Model:
         if peers := invite(source, options, report):
             opened.callback(peers.close)
         fits = (lambda _: None) if peers else partial(check_fits, source, options)
-        checkpoint = prepare(source, Recipe(options.bits, options.expert_bits), backend, report, fits)
+        checkpoint = prepare(source, Recipe(options.bits, options.expert_bits), backend, report, fits, options.dtype)
         self._tokenizer = checkpoint.load_tokenizer()
         self._location = checkpoint.location
         self._sampling = recommended_sampling(checkpoint.generation_config, source, report)

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,10 +10,13 @@ import pytest
 from huggingface_hub import constants
 
 import mlxmoe
+from mlxmoe import machine
 from mlxmoe.formats import transfers
+from mlxmoe.kernels.metal import library
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.macos import standing_in
+from tests.support.metal_shim import Shim
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -63,6 +67,26 @@ def mac():
         pytest.skip("this is a real Mac")
     with standing_in() as stand_in:
         yield stand_in
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    """Set GGUF_FOLDER to keep the files between runs."""
+    return Path(os.environ.get("GGUF_FOLDER") or tmp_path_factory.mktemp("gguf"))
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    return Shim(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def metal_kernel(request, monkeypatch):
+    """Our kernels run on the GPU if there is one, and otherwise on the shim."""
+    make = mx.fast.metal_kernel if machine.has_gpu() else request.getfixturevalue("shim").metal_kernel
+    monkeypatch.setattr(mx.fast, "metal_kernel", make)
+    monkeypatch.setattr(library, "kernel", cache(library.kernel.__wrapped__))  # it remembers
+    return make
 
 
 @pytest.fixture

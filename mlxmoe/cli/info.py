@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("model", source),
         ("architecture", found.architecture),
         ("size on disk", format_size(found.size_bytes)),
+        ("converted copy", f"{format_size(found.copy_bytes)} more, made once" if found.copy_bytes else "none needed"),
         ("parameters", f"{_count(found.parameters)}, of which {_count(found.active_parameters)} are active"),
         ("experts", experts if found.experts else "none"),
         *(("encoding", f"{name}: {format_size(size)}") for name, size in found.encodings.items()),

@@ -97,7 +97,9 @@ class _Worker:
         self._options = own = LoadOptions.from_keywords(given | changed)
         self._backend, self._said = choose_backend(own.backend), ""
         found = self._source if source == first_source else source
-        self._checkpoint = prepare(found, Recipe(own.bits, own.expert_bits), self._backend, self._report)
+        self._checkpoint = prepare(
+            found, Recipe(own.bits, own.expert_bits), self._backend, self._report, dtype=own.dtype
+        )
         return json.dumps(identify(self._checkpoint, self._backend, own)).encode()
 
     def _load(self) -> bytes:

@@ -39,6 +39,23 @@ def narrow_norms(checkpoint: Checkpoint) -> None:
 def write_model(
     checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
 ) -> None:
+    paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
+    write_json(folder / "config.json", _config(checkpoint, encodings, paths))
+    if checkpoint.generation_config:
+        write_json(folder / "generation_config.json", checkpoint.generation_config)
+    checkpoint.save_tokenizer(folder)
+    write_weights(checkpoint, encodings, folder, title, report)
+
+
+def converted_size(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) -> int:
+    matrices = sum(encodings[path].nbytes(matrix.shape) for path, matrix in checkpoint.matrices.items())
+    types = _saved_types(checkpoint)
+    return matrices + sum(_nbytes((types[name], tuple(each.shape))) for name, each in checkpoint.tensors.items())
+
+
+def write_weights(
+    checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
+) -> None:
     """Uses the checkpoint up: each tensor is let go once written, as one that had to be computed stays in memory."""
     paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
     types = _saved_types(checkpoint)
@@ -48,15 +65,11 @@ def write_model(
         wanted |= {
             f"{saved}.{name}": part for saved in paths[path] for name, part in encodings[path].parts(shape).items()
         }
-    total = sum(map(_nbytes, wanted.values()))
+    total = converted_size(checkpoint, encodings)
     check_free_space(folder, total, "The converted model")
     message, done = f"{title} ({format_size(total)})", 0
     report(Progress("convert", message, done, total))
 
-    write_json(folder / "config.json", _config(checkpoint, encodings, paths))
-    if checkpoint.generation_config:
-        write_json(folder / "generation_config.json", checkpoint.generation_config)
-    checkpoint.save_tokenizer(folder)
     places = _start_shards(folder, wanted)
     written: Counter[str] = Counter()
     with Files(checkpoint.files) as files:

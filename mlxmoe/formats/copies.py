@@ -3,53 +3,117 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from mlxmoe.errors import CheckpointError, StorageError
 from mlxmoe.files import cache_folder
-from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats import safetensors
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import Config, read_json, write_json
-from mlxmoe.formats.convert import narrow_norms, write_model
+from mlxmoe.formats.convert import converted_size, narrow_norms, write_model, write_weights
 from mlxmoe.formats.exl3.reader import is_exl3
 from mlxmoe.formats.folders import is_hidden
 from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.reader import is_gguf
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source, local_path, locate, name_of, open_checkpoint
+from mlxmoe.formats.recipe import Conversion, Recipe
+from mlxmoe.formats.source import RECORD, Source, local_path, locate, name_of, open_checkpoint
 from mlxmoe.formats.storage import publish, staging
+from mlxmoe.formats.tensors import Stored
+from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.progress import Progress, Report
 
-RECORD = "mlxmoe.json"  # in each copy; docs/formats.md describes it
 FORMAT_VERSION = 1
 
 _WAITING = Progress("note", "Waiting for another process that is converting the same model.")
 
 
 def prepare(
-    source: Source, recipe: Recipe, backend: str, report: Report, check: Callable[[Checkpoint], object] = lambda _: None
+    source: Source,
+    recipe: Recipe,
+    backend: str,
+    report: Report,
+    check: Callable[[Checkpoint], object] = lambda _: None,
+    dtype: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint to run: the source itself if it will do, and otherwise a copy that is made once."""
+    """The checkpoint to run: the source itself if it will do, and otherwise with a copy that is made once."""
     location = locate(source, report, check)
     record = _record(source, location, recipe)
-    copy = _cached_place(record)
+    whole = _cached_place(record)
     # One back end may need a copy of a GGUF file that the other reads in place. So too with EXL3.
-    if location.is_dir() and _is_current(copy, location) and not is_exl3(read_json(location / "config.json")):
-        return _open_copy(copy)
+    if location.is_dir() and _is_current(whole, location) and not is_exl3(read_json(location / "config.json")):
+        return _open_copy(whole)
     checkpoint = open_checkpoint(location)
-    encodings = recipe.encodings_for(backend, checkpoint, report)
-    if encodings is None:
+    conversion = recipe.conversion_for(backend, checkpoint, dtype, report)
+    if conversion is None:
         return checkpoint
+    if conversion.is_partial and not _is_current(whole, location):
+        copy = whole.with_name(f"{whole.name}-{_digest(conversion.encodings)[:6]}")
+        title = f"Converting {len(conversion.encodings)} matrices of {source} to {recipe}, once, into {copy}"
+        write = partial(write_weights, _held(checkpoint, conversion), conversion.encodings, title=title, report=report)
+        _make_once(copy, location, record | {"partial": True}, write, report)
+        return _with_partial_copy(checkpoint, conversion, copy)
+    return _whole_copy(source, location, recipe, checkpoint, conversion.encodings, report)
+
+
+def folder_for_mlx_lm(source: Source, recipe: Recipe, report: Report) -> Checkpoint:
+    """A whole copy in the cache, even of a file that we could run as it is."""
+    checkpoint = open_checkpoint(location := locate(source, report))
+    return _whole_copy(source, location, recipe, checkpoint, recipe.encodings(checkpoint, report), report)
+
+
+def copy_size(checkpoint: Checkpoint, conversion: Conversion) -> int:
+    return converted_size(_held(checkpoint, conversion), conversion.encodings)
+
+
+def _held(checkpoint: Checkpoint, conversion: Conversion) -> Checkpoint:
+    """What goes into the copy."""
+    matrices = {path: checkpoint.matrices[path] for path in conversion.encodings}
+    return checkpoint.having(matrices, {}) if conversion.is_partial else checkpoint
+
+
+def _whole_copy(
+    source: Source,
+    location: Path,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    encodings: dict[str, Encoding],
+    report: Report,
+) -> Checkpoint:
+    record = _record(source, location, recipe)
+    copy = _cached_place(record)
+    title = f"Converting {source} to {recipe}, once, into {copy}"
+    write = partial(write_model, checkpoint, encodings, title=title, report=report)
+    _make_once(copy, location, record, write, report)
+    return replace(_open_copy(copy), load_tokenizer=checkpoint.load_tokenizer)
+
+
+def _make_once(copy: Path, location: Path, record: Config, write: Callable[[Path], None], report: Report) -> None:
     if not _is_current(copy, location):
         with staging(copy, lambda: report(_WAITING)) as staged:
             if not _is_current(copy, location):  # unless the process that we waited for has made it
-                write_model(
-                    checkpoint, encodings, staged, f"Converting {source} to {recipe}, once, into {copy}", report
-                )
+                write(staged)
                 write_json(staged / RECORD, record)
                 publish(staged, copy, replace=True)
-    return replace(_open_copy(copy), load_tokenizer=checkpoint.load_tokenizer)
+
+
+def _with_partial_copy(checkpoint: Checkpoint, conversion: Conversion, copy: Path) -> Checkpoint:
+    shards, matrices = sorted(copy.glob("[!.]*.safetensors")), dict(checkpoint.matrices)
+    with _blaming(copy):
+        regions = {name: region for shard in shards for name, region in safetensors.read_header(shard).items()}
+        for path, encoding in conversion.encodings.items():
+            matrices[path] = matrix = Matrix(matrices[path].role, encoding, matrices[path].shape, {})
+            for name, expected in encoding.parts(matrix.shape).items():
+                region = regions.get(f"{path}.{name}")
+                if region is None or (region.dtype, region.shape) != expected:
+                    raise CheckpointError(f"It lacks {path}.{name}.")
+                matrix.parts[name] = Stored((region,))
+    patched = checkpoint.having(matrices, checkpoint.tensors)
+    patched.files = [*checkpoint.files, *shards]
+    return patched
 
 
 def remove_copy(name: str) -> Path:
@@ -127,8 +191,14 @@ def _is_current(copy: Path, location: Path) -> bool:
 
 
 def _open_copy(copy: Path) -> Checkpoint:
-    try:
+    with _blaming(copy):
         return open_checkpoint(copy)
+
+
+@contextmanager
+def _blaming(copy: Path) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError as error:
         raise CheckpointError(
             f"The converted copy is damaged; remove {copy} to have it made again. ({error})"

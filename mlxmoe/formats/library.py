@@ -14,12 +14,12 @@ from mlxmoe.errors import Error
 from mlxmoe.files import cache_folder
 from mlxmoe.formats import folders, huggingface, ollama
 from mlxmoe.formats.config import read_config, read_json
-from mlxmoe.formats.copies import RECORD
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.reader import architecture_of, is_gguf, read_container
 from mlxmoe.formats.gguf.variants import models_among
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.reference import Reference, revisions_in, snapshot_in
+from mlxmoe.formats.source import RECORD
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ def _converted() -> Iterator[Candidate]:
     def copy(folder: Path) -> LocalModel:
         record = read_json(folder / RECORD)
         size = sum((folder / name).stat().st_size for name in folders.file_names(folder))
-        name = f"{record.get('source', folder.name)}, as {Recipe(record.get('bits'), record.get('expert_bits'))}"
+        recipe = Recipe(record.get("bits"), record.get("expert_bits"))
+        name = f"{record.get('source', folder.name)}, {'in part ' if record.get('partial') else ''}as {recipe}"
         return LocalModel(name, str(folder), "mlxmoe", size)
 
     for folder in sorted(cache_folder("models").glob("[!.]*")):

@@ -1,19 +1,28 @@
 """Decides the encoding of each matrix in a converted model."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from mlxmoe import machine
 from mlxmoe.architectures.skeleton import build_skeleton
-from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
+from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.tensors import Decoded
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding
 from mlxmoe.kernels.exl3 import Exl3, slices_of, trellises_in
-from mlxmoe.kernels.metal import check as metal
+from mlxmoe.kernels.metal import blocks, check
 from mlxmoe.kernels.reencode import REQUANTIZED_BITS, in_mlx
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
 
 GROUP_SIZES = (64, 32)  # the first that divides a row
+
+
+@dataclass(frozen=True)
+class Conversion:
+    encodings: dict[str, Encoding]  # of the matrices that the copy holds
+    is_partial: bool = False  # it holds nothing else, and the rest is read from the original
 
 
 @dataclass(frozen=True)
@@ -26,22 +35,25 @@ class Recipe:
             return f"{self.bits} bits" if self.bits else "MLX's formats"
         return f"{self.expert_bits}-bit experts" + (f" and the rest at {self.bits} bits" if self.bits else "")
 
-    def encodings_for(self, backend: str, checkpoint: Checkpoint, report: Report) -> dict[str, Encoding] | None:
-        """Those of the copy that this back end needs, or None if it can run the checkpoint as it is."""
-        quantized, matrices = self._quantized(checkpoint, report), checkpoint.matrices.values()
-        is_readable = all(
-            (encoding.kind in (*NATIVE_KINDS, "exl3") if backend == "native" else not encoding.block)
-            and (matrix.role not in ("expert", "table") or matrix.is_in_place)
-            for matrix in matrices
-            for encoding in slices_of(matrix.encoding)
-        )
-        if is_readable and not quantized:
-            problem = metal.problem(_trellises(checkpoint), checkpoint.dtype) if backend == "mlx" else None
-            if problem is None:
-                return None
+    def conversion_for(
+        self, backend: str, checkpoint: Checkpoint, dtype: str | None, report: Report
+    ) -> Conversion | None:
+        """The copy that this back end needs, or None if it can run the checkpoint as it is."""
+        if quantized := self._quantized(checkpoint, report):
+            return Conversion(_in_mlx(checkpoint, quantized, report))
+        dtype, trellises = dtype or checkpoint.dtype, _trellises(checkpoint)
+        if backend == "mlx" and (problem := check.problem(trellises, dtype)):
             remedy = "The native back end runs the checkpoint as it is."
             report(Progress("warning", f"NOT RUNNING EXL3 AS STORED: its Metal kernel {problem}. {remedy}"))
-        return _in_mlx(checkpoint, quantized, report)
+            return Conversion(_in_mlx(checkpoint, {}, report))
+        readable = NATIVE_KINDS if backend == "native" else _passed_on_metal(checkpoint, dtype, report)
+        needed = [path for path, matrix in checkpoint.matrices.items() if not _can_run(matrix, readable)]
+        if not needed:
+            return None
+        encodings = _in_mlx(checkpoint, {}, report)
+        if not is_gguf(checkpoint.location):
+            return Conversion(encodings)  # opening the original may mean computing its other weights again
+        return Conversion({path: encodings[path] for path in needed}, is_partial=True)
 
     def encodings(self, checkpoint: Checkpoint, report: Report) -> dict[str, Encoding]:
         """Those of a copy that mlx-lm can open."""
@@ -80,6 +92,25 @@ class Recipe:
         if self.expert_bits and not self.bits and not checkpoint.expert_layers:
             report(Progress("warning", "This model has no experts, so expert_bits changes nothing; use bits."))
         return chosen
+
+
+def _can_run(matrix: Matrix, block_kinds: Collection[str]) -> bool:
+    if matrix.role == "table":  # its rows are decoded on the host
+        return matrix.is_in_place
+    is_readable = all(each.kind in block_kinds for each in slices_of(matrix.encoding) if each.block)
+    return is_readable and (matrix.role != "expert" or matrix.is_in_place)
+
+
+def _passed_on_metal(checkpoint: Checkpoint, dtype: str, report: Report) -> list[str]:
+    """The checkpoint's block types whose kernels pass their check. It warns of those whose kernels do not."""
+    matrices = (matrix for matrix in checkpoint.matrices.values() if matrix.role != "table")
+    used = {each.kind: each for matrix in matrices for each in slices_of(matrix.encoding) if each.kind in blocks.KINDS}
+    problems = {kind: check.problem([encoding], dtype) for kind, encoding in used.items()}
+    if failed := [kind for kind, problem in problems.items() if problem]:
+        remedy = "Please report this, with the output of `mlxmoe doctor`. " * machine.has_gpu()
+        cause = f"NOT RUNNING {', '.join(failed)} AS STORED: the Metal kernel {problems[failed[0]]}"
+        report(Progress("warning", f"{cause}. {remedy}A converted copy of those matrices is used instead."))
+    return [kind for kind in used if kind not in failed]
 
 
 def _trellises(checkpoint: Checkpoint) -> list[Exl3]:

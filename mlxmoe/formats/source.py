@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,10 +19,13 @@ from mlxmoe.progress import Report
 
 Source = str | os.PathLike[str]
 
+RECORD = "mlxmoe.json"  # in each converted copy; docs/formats.md describes it
+
 
 def resolve(source: Source) -> Path | Reference:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise OptionError(f"The model must be a Hub id or a path, not {source!r}.")
+    source = _original(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         if not os.access(path, os.R_OK):
@@ -34,6 +37,15 @@ def resolve(source: Source) -> Path | Reference:
     if isinstance(source, str) and (reference := Reference.parse(source)):
         return reference
     raise CheckpointError(f"{path} does not exist. Give a model's folder or file, or a Hub id such as owner/name.")
+
+
+def _original(source: Source) -> Source:
+    """A partial copy stands for the model that it is part of."""
+    with suppress(CheckpointError, ValueError):
+        record = read_json(Path(os.path.expanduser(source), RECORD))  # noqa: PTH111
+        if record.get("partial") and isinstance(original := record.get("source"), str):
+            return original
+    return source
 
 
 def _model_at(file: Path) -> Path:
@@ -67,7 +79,7 @@ def local_path(source: Source) -> Path | None:
 
 def name_of(source: Source) -> str:
     """The same for every way of writing a path."""
-    return str(path.resolve()) if (path := local_path(source)) else str(source)
+    return str(path.resolve()) if (path := local_path(source)) else str(_original(source))
 
 
 def locate(source: Source, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:

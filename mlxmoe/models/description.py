@@ -13,6 +13,7 @@ from mlxmoe.experts.layers import expert_matrices
 from mlxmoe.experts.manager import memory_now
 from mlxmoe.experts.plan import make_plan
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
+from mlxmoe.formats.copies import copy_size
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source
 from mlxmoe.kernels.backends import choose_backend
@@ -46,6 +47,7 @@ class Description:
     cache_bytes: int  # of experts in memory
     context_limit: int
     plan: str  # in words
+    copy_bytes: int = 0  # of disk space, for the converted copy that loading needs
 
 
 def check_fits(source: Source, options: LoadOptions, stored: Checkpoint) -> None:
@@ -58,7 +60,8 @@ def check_fits(source: Source, options: LoadOptions, stored: Checkpoint) -> None
 def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: int) -> Description:
     backend, size = choose_backend(options.backend), sum(path.stat().st_size for path in stored.files)
     recipe, report = Recipe(options.bits, options.expert_bits), options.on_progress or (lambda _: None)
-    encodings = recipe.encodings_for(backend, stored, report) or {}
+    conversion = recipe.conversion_for(backend, stored, options.dtype, report)
+    encodings = conversion.encodings if conversion else {}
     matrices = {path: replace(old, encoding=encodings.get(path, old.encoding)) for path, old in stored.matrices.items()}
     checkpoint = stored.having(matrices, stored.tensors)
     found = survey(checkpoint, backend, options, report, Tuning(source, options, backend) if ranks == 1 else None)
@@ -110,6 +113,7 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
         cache_bytes=cache,
         context_limit=context,
         plan=summary,
+        copy_bytes=copy_size(stored, conversion) if conversion else 0,
     )
 
 

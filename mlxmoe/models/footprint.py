@@ -20,6 +20,7 @@ from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import first_count, trained_context
 from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
+from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
 from mlxmoe.kv.batched import obstacle
@@ -163,11 +164,14 @@ def _on_mlx(
 ) -> Footprint:
     """With what MLX's own operations hold besides."""
     config, size, (least, most) = checkpoint.config, itemsize(activations), FREED_BUFFERS
-    casts = gathered = 0
-    if activations != checkpoint.dtype or not needs.on_gpu:
-        casts = 3 * max((sum(matrix.nbytes for matrix in layer) for layer in layers), default=0)  # gathered and cast
-    elif layers:
-        gathered = max(map(_gathered_bytes, layers))
+    casts_all = activations != checkpoint.dtype or not needs.on_gpu
+
+    def is_cast(encoding: Encoding) -> bool:  # our own kernels take blocks as they are, with any activations
+        return not encoding.block and (casts_all or (not encoding.is_quantized and encoding.dtype != activations))
+
+    cast_bytes = (sum(matrix.nbytes for matrix in layer if is_cast(matrix.encoding)) for layer in layers)
+    casts = 3 * max(cast_bytes, default=0)  # gathered and cast
+    gathered = 0 if casts_all else max(map(_gathered_bytes, layers), default=0)
     # float32 takes twice what the estimate allows for a GPU's two layers under way, and so does a Mamba layer's scan.
     doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
     more = needs.working_per_token if doubles else 0
@@ -190,4 +194,6 @@ def _on_mlx(
 def _gathered_bytes(layer: Layer) -> int:
     """A prefill copies a layer's quantized experts out of a large pool."""
     share = min(1, GATHER_BYTES / layer[-1].nbytes)
-    return int(share * sum(matrix.nbytes for matrix in layer if matrix.encoding.is_quantized))
+    return int(
+        share * sum(matrix.nbytes for matrix in layer if matrix.encoding.is_quantized and not matrix.encoding.block)
+    )

@@ -1,33 +1,18 @@
-"""The Metal kernels' own source: on a GPU if there is one, and otherwise (marked `toolchain`) on the shim."""
-
-from functools import cache
+"""The Metal kernels' own source: on a GPU if there is one, and otherwise (marked `metal_source`) on the shim."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe import machine
 from mlxmoe.kernels.exl3 import MIXED, Exl3
 from mlxmoe.kernels.metal import check, trellis
 from mlxmoe.kernels.samples import Sample, relative_error
 from tests.support import exl3_files, exl3_vectors, tiny
-from tests.support.metal_shim import Shim
+from tests.support.metal_shim import metal_source
 from tests.support.running import placements
 
-pytestmark = [] if machine.has_gpu() else [pytest.mark.toolchain]
-
-
-@pytest.fixture(scope="module")
-def metal_kernel(tmp_path_factory):
-    return mx.fast.metal_kernel if machine.has_gpu() else Shim(tmp_path_factory.mktemp("shim")).metal_kernel
-
-
-@pytest.fixture(autouse=True)
-def fresh_kernels(metal_kernel, monkeypatch):
-    monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
-    for module, name in ((trellis, "_kernel"), (check, "_problem")):  # they remember
-        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+pytestmark = [metal_source, pytest.mark.usefixtures("metal_kernel")]
 
 
 def test_every_vector(shared_data):

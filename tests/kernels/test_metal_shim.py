@@ -9,16 +9,11 @@ import pytest
 
 from mlxmoe import machine
 from mlxmoe.kernels.samples import relative_error
-from tests.support.metal_shim import Shim, generate
+from tests.support.metal_shim import generate
 
-pytestmark = pytest.mark.skip("this machine has Metal itself") if machine.has_gpu() else pytest.mark.toolchain
+pytestmark = pytest.mark.skip("this machine has Metal itself") if machine.has_gpu() else pytest.mark.metal_source
 
 MLX_KERNELS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
-
-
-@pytest.fixture(scope="module")
-def shim(tmp_path_factory):
-    return Shim(tmp_path_factory.mktemp("shim"))
 
 
 @pytest.fixture
@@ -108,10 +103,15 @@ def test_the_source_is_what_mlx_prints(capfd):
         ("bfloat16_t v = @(x[0]); y[i] = v;", "bfloat16_t", "float", "only explicitly"),
         ("y[i] = float4(x[0], @).x;", "0, float2(0)", "float2(0)", "wrong number of elements"),
         ("threadgroup float v[@]; v[i] = 1; simdgroup_barrier(mem_flags::mem_none); y[i] = v[0];", 8192, 8193, "KiB"),
+        ("y[i] = 1; if (i == 31) y[i + @] = 1;", 0, 1, "out of bounds"),
+        ("y[i] = x[i / @];", 32, 31, "out of bounds"),
+        ("threadgroup float v[32]; v[i + @] = 1; y[i] = v[i];", 0, 1, "out of bounds"),
+        ("y[i] = 1 + *(const constant ushort *)((const constant uchar *)x + @);", 0, 1, "misaligned"),
         ("if (i < @) y[i] = simd_max(1);\nelse y[i] = simd_min(1);", 32, 16, "diverged"),
     ],
-    ids=["C cast", "C++ cast", "local", "threadgroup", "double", "bfloat", "vector", "memory", "divergence"],
-)
+    ids=["C cast", "C++ cast", "local", "threadgroup", "double", "bfloat", "vector", "memory",
+         "store", "load", "shared store", "alignment", "divergence"],
+)  # fmt: skip
 def test_a_planted_error_is_rejected(run, template, right, wrong, complaint):
     with pytest.raises(RuntimeError, match=complaint):
         run(template.replace("@", str(wrong)), mx.ones(1))

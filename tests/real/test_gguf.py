@@ -1,9 +1,7 @@
 """Files from llama.cpp's own converter and quantizer."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,12 +34,6 @@ QUANTIZATIONS = [
     for source in (SMOLLM, GRANITE)
     for kind in ("Q4_0", "Q4_K_M", "Q5_K_M", "Q2_K", "IQ4_XS", "Q8_0")
 ]
-
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """Set GGUF_FOLDER to keep the files between runs."""
-    return Path(os.environ.get("GGUF_FOLDER") or tmp_path_factory.mktemp("gguf"))
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from tests.generation.test_text import TEXT as HARD_TEXT
+from tests.generation.test_text import sentencepiece_like
 
 import mlxmoe
 from mlxmoe.server.logprobs import spell
-from tests.generation.test_text import TEXT as HARD_TEXT
-from tests.generation.test_text import sentencepiece_like
 from tests.support import tiny
 from tests.support.running import every_backend
 from tests.support.scripted import write_scripted_model

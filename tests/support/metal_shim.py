@@ -19,8 +19,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from numpy.lib.array_utils import byte_bounds
 
+from mlxmoe import machine
 from mlxmoe.kernels.dtypes import from_host, numpy_type, to_host, type_name
 
 HEADER = Path(__file__).resolve().parents[1] / "kernels/metal_shim.h"
@@ -65,6 +67,9 @@ ACCESS = re.compile(
     r"^  (?:%\S+ = load|store) (<[^>]+>|ptr addrspace\(\d\)|\w+).*?, ptr addrspace\((\d)\) (.+), align (\d+).*",
     re.MULTILINE,
 )
+
+# With a GPU they need no compiler of ours, and so run with the other tests.
+metal_source = pytest.mark.usefixtures("home") if machine.has_gpu() else pytest.mark.metal_source
 
 _metal_kernel = mx.fast.metal_kernel  # MLX's own, which tests go on to replace with ours
 

@@ -5,7 +5,8 @@ import mlx.nn as nn
 
 from mlxmoe.kernels.exl3 import BLOCK, CODEBOOKS, MIXED, Exl3
 from mlxmoe.kernels.interface import Weights
-from mlxmoe.kernels.metal.library import LANES, kernel, numbers
+from mlxmoe.kernels.metal import library
+from mlxmoe.kernels.metal.library import LANES, numbers
 
 THREADS = 256  # of one of the multiplying kernel's threadgroups
 SHARING_ROWS = 8  # that decode a tile once between them
@@ -29,14 +30,14 @@ class Trellises:
         """Row i is x[sources[i]], or x[i], times matrix slots[i]. `shares` says that neighbours' slots often agree."""
         trellis, formats, suh, svh = (self._arrays[name] for name in ("trellis", "format", "suh", "svh"))
         rows, together, slots = slots.size, SHARING_ROWS if shares else 1, slots.astype(mx.uint32)
-        (rotated,) = kernel("exl3_rotate", ("x", "sources", "slots", "suh"), "rotated")(
+        (rotated,) = library.kernel("exl3_rotate", ("x", "sources", "slots", "suh"), "rotated")(
             inputs=[x.reshape(-1, x.shape[-1]), numbers(rows, 1) if sources is None else sources, slots, suh],
             output_shapes=[(rows, suh.shape[1])],
             output_dtypes=[mx.float32],
             grid=(LANES, suh.shape[1] // BLOCK, rows),
             threadgroup=(LANES, 1, 1),
         )
-        (y,) = kernel("exl3_multiply", ("rotated", "slots", "trellis", "formats", "svh"), "y")(
+        (y,) = library.kernel("exl3_multiply", ("rotated", "slots", "trellis", "formats", "svh"), "y")(
             inputs=[rotated, slots, trellis, formats, svh],
             template=[("T", x.dtype), ("ROWS", together), *self._template],
             output_shapes=[(rows, svh.shape[1])],

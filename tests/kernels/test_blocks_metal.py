@@ -1,0 +1,220 @@
+"""The Metal kernels for GGUF's blocks, against the `gguf` package: on a GPU if there is one, or else on the shim."""
+
+import re
+import traceback
+from pathlib import Path
+
+import gguf
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.mla import MultiLinear
+from mlx_lm.models.switch_layers import SwiGLU
+
+import mlxmoe
+from mlxmoe import machine
+from mlxmoe.kernels.encodings import BLOCKS, Encoding
+from mlxmoe.kernels.interface import ExpertMlp, Projection
+from mlxmoe.kernels.metal import check, library
+from mlxmoe.kernels.metal.blocks import KINDS, Blocks
+from mlxmoe.kernels.mlx_backend import MlxBackend
+from mlxmoe.kernels.samples import Sample, relative_error
+from tests.support import llama_cpp, tiny
+from tests.support.gguf_files import tiny_gguf, write_gguf
+from tests.support.metal_shim import metal_source
+from tests.support.real import GRANITE
+from tests.support.running import needs_native, placements
+
+pytestmark = [metal_source, pytest.mark.usefixtures("metal_kernel")]
+on_the_shim = pytest.mark.skipif(machine.has_gpu(), reason="only the shim counts bytes")
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_experts": 4, "num_hidden_layers": 1}
+
+
+def sample(kind, shape, seed=0):
+    """And the weights that it stands for."""
+    weights = Sample.random(Encoding.of_blocks(kind), shape, np.random.default_rng(seed))
+    return weights, gguf.dequantize(weights.parts["weight"], gguf.GGMLQuantizationType[kind]).astype(np.float64)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+def floats(array):
+    return np.array(array.astype(mx.float32))
+
+
+@pytest.fixture
+def dispatches(shim, monkeypatch):
+    monkeypatch.setattr(shim, "dispatches", [])
+    return shim.dispatches
+
+
+def test_every_type_that_gguf_quantizes_to_has_a_decoder():
+    assert {kind for kind in BLOCKS if re.fullmatch(r"Q[4-8]_[01]|Q._K|IQ.*|MXFP4", kind)} == set(KINDS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_type(kind):
+    """An odd number of blocks to a row leaves rows, and matrices, no better aligned than a block is."""
+    weights, decoded = sample(kind, (3, 67, 3 * BLOCKS[kind].weights))
+    blocks, dtype = Blocks(weights), (mx.float16, mx.bfloat16)[KINDS.index(kind) % 2]
+    assert relative_error(blocks.decoded(mx.float32), decoded) < 1e-6
+
+    x, slots = mx.array(normal(9, decoded.shape[-1]) / 8).astype(dtype), np.array([0, 0, 0, 1, 2, 2, 2, 2, 2])
+    expected = np.einsum("ri,roi->ro", floats(x), decoded[slots])[:, None]
+    for multiply in (blocks.by_vectors, blocks.by_tiles):
+        assert relative_error(floats(multiply(x, mx.array(slots))), expected) < (5e-4 if dtype == mx.float16 else 4e-3)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("Q4_K", "float16"), ("MXFP4", "bfloat16")])
+def test_the_check_passes(kind, dtype):
+    assert check.problem([Encoding.of_blocks(kind)], dtype) is None
+
+
+@on_the_shim
+@pytest.mark.parametrize("counts", [[97], [32, 32, 1], [1, 64, 0, 31, 33], [5, 1, 1, 1, 30, 2]], ids=str)
+def test_a_matrix_is_decoded_once_for_each_32_of_its_rows(dispatches, counts):
+    weights, decoded = sample("MXFP4", (len(counts), 64, 32))
+    slots = np.repeat(np.arange(len(counts)), counts)
+    x = normal(len(slots), 32)
+    y = Blocks(weights).by_tiles(mx.array(x), mx.array(slots))
+    assert relative_error(y[:, 0], np.einsum("ri,roi->ro", x, decoded[slots])) < 1e-6
+    tiles = sum(-(-count // 32) for count in counts)
+    # The two runs of a block go to different SIMD groups, and each loads all of its bytes.
+    assert dispatches == [("mlxmoe_blocks_tiles_MXFP4", 2 * tiles * weights.encoding.nbytes((64, 32)))]
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 70], ids=["unsorted", "sorted", "tiles"])
+@pytest.mark.parametrize("variant", ["bare", "biases", "mixed types"])
+def test_experts(tokens, variant):
+    kinds = ("MXFP4", "Q4_K" if variant == "mixed types" else "MXFP4", "MXFP4")
+    stacks, (up, gate, down) = zip(*(sample(kind, (12, 256, 256), n) for n, kind in enumerate(kinds)), strict=True)
+    biases = normal(3, 12, 256) * (variant == "biases")
+    *gate_up, last = (Projection(w, mx.array(b) if b.any() else None) for w, b in zip(stacks, biases, strict=True))
+    x, chosen = normal(tokens, 256) / 16, np.random.default_rng(0).integers(0, 12, (tokens, 2), np.uint32)
+    y = MlxBackend("float32").experts(ExpertMlp(gate_up, SwiGLU(), last))(mx.array(x), mx.array(chosen))
+    u, g = (np.einsum("td,tkfd->tkf", x, w[chosen]) + b[chosen] for w, b in zip((up, gate), biases, strict=False))
+    expected = np.einsum("tkf,tkdf->tkd", u * g / (1 + np.exp(-g)), down[chosen]) + biases[2][chosen]
+    assert relative_error(y, expected) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 1, 64), (2, 1, 2, 64), (1, 3, 9, 64)], ids=str)
+def test_latent_attentions_matrices(shape):
+    weights, decoded = sample("MXFP4", (3, 64, 64))
+    theirs, x = MultiLinear(64, 64, 3), mx.array(normal(*shape))
+    theirs.weight = mx.array(decoded.astype(np.float32))
+    ours = MlxBackend("float32").layer(theirs, weights, is_head=False)
+    for transpose in (True, False):
+        tiny.assert_close(np.array(ours(x, transpose)), np.array(theirs(x, transpose)), 1e-5)
+
+
+def mixed(name):
+    return "MXFP4" if re.search("down|attn_v|token_embd", name) else "Q4_K"
+
+
+def write(folder, kind_of=mixed, family="olmoe", **changes):
+    return write_gguf(folder / "model.gguf", *tiny_gguf(folder / "mlx", family, kind_of, **WIDE | changes))
+
+
+def run(path, backend="mlx", **options):
+    reports = []
+    with mlxmoe.load(path, backend=backend, dtype="float32", on_progress=reports.append, **options) as model:
+        return tiny.logits_of(model), [report.message for report in reports if report.stage == "warning"]
+
+
+@needs_native
+@pytest.mark.parametrize("family", ["olmoe", "llama"])
+def test_a_whole_model_in_every_placement(tmp_path, home, monkeypatch, family):
+    path = write(tmp_path, family=family)
+    expected, _ = run(path, "native")
+    for name in ("gather_qmm", "gather_mm", "quantized_matmul", "dequantize"):
+        monkeypatch.delattr(mx, name)
+    for placement in placements(path, backend="mlx") if family == "olmoe" else [{}]:
+        logits, warnings = run(path, **placement)
+        tiny.assert_close(logits, expected)
+        assert not warnings
+    assert not (home / "models").exists()
+    assert mlxmoe.describe(path, backend="mlx").copy_bytes == 0
+
+
+def test_a_whole_model_with_16_bit_activations(tmp_path):
+    path = write(tmp_path, lambda _: "MXFP4")
+    expected = tiny.reference_logits(tmp_path / "mlx")
+    with mlxmoe.load(path, backend="mlx", dtype="bfloat16") as model:
+        errors = np.abs(tiny.logits_of(model) - expected).max(axis=1) / np.abs(expected).max()
+    assert np.median(errors) < 0.03  # rounding may send a token to another expert
+
+
+@on_the_shim
+@pytest.mark.parametrize("experts", ["mapped", "streamed"])
+def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, shim, monkeypatch, experts):
+    path, depths, launch = write(tmp_path), [], shim._run
+
+    def counted(*arguments):
+        frames = traceback.extract_stack()
+        depths.append(sum(frame.filename.startswith(str(Path(mlxmoe.__file__).parent)) for frame in frames))
+        return launch(*arguments)
+
+    with mlxmoe.load(path, backend="mlx", dtype="float32", experts=experts) as model:
+        monkeypatch.setattr(shim, "_run", counted)
+        model.forward(tiny.IDS, model.new_cache())
+        model.forward([7], model.new_cache())  # so that its experts are there, and make one wave
+        dispatches.clear()
+        model.forward([7], model.new_cache())
+    reader, expected = gguf.GGUFReader(path), 0
+    for tensor in reader.tensors:
+        if "_exps" in tensor.name:
+            expected += tensor.data[0].nbytes * int(reader.fields["olmoe.expert_used_count"].contents())
+        elif tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            expected += tensor.data[0].nbytes if "token_embd" in tensor.name else tensor.data.nbytes
+    assert sum(fetched for _, fetched in dispatches) == expected
+    assert len(dispatches) == 1 + 4 + 2 + 1  # the embedding, attention, the experts and the head
+    assert max(depths) <= 12
+
+
+def test_a_verdict_is_remembered_for_one_system(tmp_path, monkeypatch):
+    checked, measure, encodings = [], check.kernel_error, [Encoding.of_blocks("MXFP4")]
+    monkeypatch.setattr(check, "kernel_error", lambda *case: checked.append(case) or measure(*case))
+    monkeypatch.setattr(check, "_setting", check._setting.__wrapped__)
+    assert [check.problem(encodings, "float32") for _ in range(2)] == [None, None]
+    assert len(checked) == 1
+    monkeypatch.setattr(machine, "chip", lambda: "another")
+    assert check.problem(encodings, "float32") is None
+    assert len(checked) == 2
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MLXMOE_HOME", str(tmp_path / "file"))  # where nothing can be written
+    assert check.problem(encodings, "float32") is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [("exponent - 1", "exponent - 2", "disagrees with the reference"), ("uint exp", "unit exp", "cannot run here")],
+    ids=["wrong", "does not compile"],
+)
+def test_only_the_type_with_a_bad_kernel_is_converted(tmp_path, home, monkeypatch, metal_kernel, old, new, complaint):
+    def spoilt(name, inputs, outputs, source, header):
+        return metal_kernel(
+            name, inputs, outputs, source, header=header.replace(old, new) if "MXFP4" in name else header
+        )
+
+    monkeypatch.setattr(mx.fast, "metal_kernel", spoilt)
+    library.kernel.cache_clear()
+    path = write(tmp_path)
+    logits, (warning,) = run(path)
+    assert re.match(f"NOT RUNNING MXFP4 AS STORED: the Metal kernel {complaint}", warning)
+    tiny.assert_close(logits, tiny.reference_logits(tmp_path / "mlx"), 1e-3)
+    (shard,) = home.glob("models/*/*.safetensors")
+    assert {name.split(".")[-2] for name in mx.load(str(shard))} == {"embed_tokens", "v_proj", "down_proj"}
+
+
+@pytest.mark.llama_cpp
+def test_a_step_of_granite(made):
+    path, results = llama_cpp.real_gguf(GRANITE, "Q4_K_M", made), []
+    for backend in ("native", "mlx"):
+        with mlxmoe.load(path, backend=backend, dtype="float32", experts="streamed", cache="300MB") as model:
+            results.append(np.array(model.forward([1318], model.new_cache())))
+    print(f"an error of {relative_error(*results):.1e}")
+    tiny.assert_close(*results)
+    assert mlxmoe.describe(path, backend="mlx").copy_bytes == 0
