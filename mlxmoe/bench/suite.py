@@ -15,7 +15,7 @@ from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.bench.workload import Job, Run, Workload, medians
 from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import CapacityError, ContextError, Error, OptionError
-from mlxmoe.formats.copies import prepare
+from mlxmoe.formats.copies import folder_for_mlx_lm, prepare
 from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import locate, open_checkpoint
@@ -115,12 +115,14 @@ def _entrants(request: Request, backend: str, options: Options, report: Report) 
         threads = options.get("threads") or (machine.usable_cores() if backend == "native" else None)
         run = partial(llama_bench.run, request.llama_bench, location, threads)
         entrants.append(Entrant("llama-bench", "llama-bench", open_checkpoint(location).files, run))
-    checkpoint = prepare(request.source, recipe, backend, report)
+    checkpoint = prepare(request.source, recipe, backend, report, dtype=options.get("dtype"))
     if request.with_mlx_lm:
-        if not checkpoint.location.is_dir():
+        needs_copy = backend == "mlx" and is_gguf(checkpoint.location)
+        theirs = folder_for_mlx_lm(request.source, recipe, report) if needs_copy else checkpoint
+        if not theirs.location.is_dir():
             raise OptionError("mlx-lm opens only folders. Make one with `mlxmoe convert`, and give that to --model.")
-        run = partial(_apart, partial(mlx_lm_peer.run, checkpoint.location))
-        entrants.append(Entrant("mlx-lm", "mlx-lm", checkpoint.files, run))
+        run = partial(_apart, partial(mlx_lm_peer.run, theirs.location))
+        entrants.append(Entrant("mlx-lm", "mlx-lm", theirs.files, run))
     for label, each in request.configurations.items():
         here = partial(ours.run, request.source, each)
         run = partial(_apart, here) if rank_count() == 1 else here  # a child process could not reach the other ranks

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlxmoe import api, machine
 from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, Timer, rebuilds_pool
+from mlxmoe.bench.kernels import converted_speed
 from mlxmoe.errors import OptionError
 from mlxmoe.experts.plan import Plan
 from mlxmoe.formats.source import Source
@@ -135,6 +136,9 @@ def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) 
             report(Progress("warning", f"{in_words(trial.changes)} changed a greedy reply, so it is not chosen."))
     chosen = together.changes if together and together.wins else {}
     path = Tuning(source, options, stats.backend).save(stats.placement, plan.needs.experts, chosen)
+    # A copy is never smaller, so it cannot help a model that waits for the disk.
+    may_gain = plan.needs.on_gpu and stats.placement == "mapped"
+    converted = converted_speed(api.describe(source, **given).encodings) if may_gain else None
     return {
         "source": str(source),
         "backend": stats.backend,
@@ -143,5 +147,6 @@ def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) 
         "trials": [{"option": each.option, "value": each.changes[each.option]} | each.as_json() for each in trials],
         "chosen": chosen,
         "confirmation": together.as_json() if together else None,
+        "converted_speed": converted,
         "path": str(path),
     }

@@ -2,9 +2,9 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -16,6 +16,7 @@ from mlx_lm.models.switch_layers import SwiGLU
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.bench.kernels import AFFINE, expert_speed
 from mlxmoe.formats.config import write_json
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.files import Files
@@ -28,6 +29,7 @@ from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import MIXED, Exl3
 from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
 from mlxmoe.kernels.metal import check as metal
+from mlxmoe.kernels.metal.blocks import KINDS
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, MLX_ENCODINGS, NATIVE_ENCODINGS, Sample, relative_error, row_unit
 
 # Bounds on the largest error, as a share of the largest value.
@@ -67,6 +69,7 @@ def run_all() -> Iterator[Result]:
         for encoding in (Exl3.of(8, "mul1"), Exl3.of(6, "mcg"), Exl3.of(12, "3inst"), Exl3.of(16, MIXED)):
             for dtype, bound in metal.BOUNDS.items():
                 yield _check(f"mlx: {encoding}, {dtype}", bound, partial(metal.kernel_error, encoding, dtype))
+        yield from block_checks(KINDS)
     with tempfile.TemporaryDirectory() as folder:
         if machine.has_gpu():
             yield _check("mlx: the GPU reads a mapped file without a copy", 0, partial(_mapping_error, Path(folder)))
@@ -79,6 +82,21 @@ def _check(name: str, bound: float, measure: Callable[[], float]) -> Result:
     except Exception as failure:  # report it, and go on to the other checks
         return Result(name, False, f"{type(failure).__name__}: {failure}")
     return Result(name, error <= bound, f"error {error:.1e}")
+
+
+def block_checks(kinds: Iterable[str]) -> Iterator[Result]:
+    """Our Metal kernels for GGUF. What is measured here replaces the verdict that loading remembers."""
+    affine_speed = cache(partial(expert_speed, AFFINE))
+    for encoding in map(Encoding.of_blocks, kinds):
+        name = f"mlx: {encoding} in place; {', '.join(metal.BOUNDS)}"
+        try:
+            errors = {dtype: metal.kernel_error(encoding, dtype) for dtype in metal.BOUNDS}
+            speeds = f"{expert_speed(encoding) / 1e9:.3g} GB/s, and MLX's 4-bit affine {affine_speed() / 1e9:.3g}"
+        except Exception as failure:
+            yield Result(name, False, f"{type(failure).__name__}: {failure}")
+        else:
+            passed = all(errors[dtype] <= bound for dtype, bound in metal.BOUNDS.items())
+            yield Result(name, passed, f"errors {', '.join(f'{error:.1e}' for error in errors.values())}; {speeds}")
 
 
 def _matmul_error(instruction_set: str, exact: bool) -> float:

@@ -12,6 +12,7 @@ from mlxmoe.options import check_options
 from mlxmoe.progress import TerminalReport
 
 SECONDS, MOST_SECONDS = 180, 86_400
+WORTH_A_COPY = 1.1  # times as fast
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,9 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
 
     chosen = result["chosen"]
     yield f"{result['source']}: {result['backend']}, {result['placement']}, about {result['decode_tok_s']:.3g} tok/s\n"
+    if ratio := result["converted_speed"]:
+        advice = "`mlxmoe convert` makes one, which takes more memory" if ratio > WORTH_A_COPY else "keep the file"
+        yield f"A converted copy's products would be {ratio:.2f}x as fast as the file's: {advice}.\n"
     if not result["trials"]:
         yield "There is nothing left to try with these options."
         return

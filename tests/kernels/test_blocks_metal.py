@@ -13,6 +13,8 @@ from mlx_lm.models.switch_layers import SwiGLU
 
 import mlxmoe
 from mlxmoe import machine
+from mlxmoe.bench import kernels as timing
+from mlxmoe.cli import selftest
 from mlxmoe.kernels.encodings import BLOCKS, Encoding
 from mlxmoe.kernels.interface import ExpertMlp, Projection
 from mlxmoe.kernels.metal import check, library
@@ -33,8 +35,11 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_exper
 
 def sample(kind, shape, seed=0):
     """And the weights that it stands for."""
-    weights = Sample.random(Encoding.of_blocks(kind), shape, np.random.default_rng(seed))
-    return weights, gguf.dequantize(weights.parts["weight"], gguf.GGMLQuantizationType[kind]).astype(np.float64)
+    encoding, rng = Encoding.of_blocks(kind), np.random.default_rng(seed)
+    some = Sample.random(encoding, (512, encoding.block.weights), rng).parts["weight"]  # finding sound ones is slow
+    data = some[rng.integers(0, 512, (*shape[:-1], shape[-1] // encoding.block.weights))].reshape(*shape[:-1], -1)
+    decoded = gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).astype(np.float64)
+    return Sample(encoding, shape, {"weight": data}), decoded
 
 
 def normal(*shape):
@@ -68,7 +73,7 @@ def test_each_type(kind):
         assert relative_error(floats(multiply(x, mx.array(slots))), expected) < (5e-4 if dtype == mx.float16 else 4e-3)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("Q4_K", "float16"), ("MXFP4", "bfloat16")])
+@pytest.mark.parametrize(("kind", "dtype"), [("Q4_K", "float32"), ("MXFP4", "bfloat16")])
 def test_the_check_passes(kind, dtype):
     assert check.problem([Encoding.of_blocks(kind)], dtype) is None
 
@@ -207,6 +212,21 @@ def test_only_the_type_with_a_bad_kernel_is_converted(tmp_path, home, monkeypatc
     tiny.assert_close(logits, tiny.reference_logits(tmp_path / "mlx"), 1e-3)
     (shard,) = home.glob("models/*/*.safetensors")
     assert {name.split(".")[-2] for name in mx.load(str(shard))} == {"embed_tokens", "v_proj", "down_proj"}
+
+
+def test_doctor_gives_errors_and_speeds_and_renews_the_verdict(home, monkeypatch):
+    for name, value in {"EXPERTS": 8, "WIDTH": 64, "LAYERS": 1, "ROUNDS": 1}.items():
+        monkeypatch.setattr(timing, name, value)
+    (result,) = selftest.block_checks(["MXFP4"])
+    assert result.passed
+    assert re.fullmatch(r"errors (\S+e-0\d[,;] ){3}\S+ GB/s, and MLX's 4-bit affine \S+", result.detail)
+    for record in home.glob("kernels/*"):
+        record.write_text("nan")
+    assert "disagrees" in check.problem([Encoding.of_blocks("MXFP4")], "float16")
+    list(selftest.block_checks(["MXFP4"]))
+    assert check.problem([Encoding.of_blocks("MXFP4")], "float16") is None
+    monkeypatch.setitem(check.BOUNDS, "float16", 1e-9)
+    assert not next(selftest.block_checks(["MXFP4"])).passed
 
 
 @pytest.mark.llama_cpp

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe import machine
 from mlxmoe.cli.main import main
+from mlxmoe.formats import copies, recipe
 from mlxmoe.formats.gguf.container import TYPES
 from mlxmoe.kernels.blocks import UNPACKERS
 from mlxmoe.kernels.dtypes import from_host
@@ -17,6 +19,7 @@ from mlxmoe.kernels.encodings import BLOCKS, NATIVE_KINDS, Encoding
 from mlxmoe.kernels.reencode import in_mlx, reencode
 from mlxmoe.kernels.reference import decode
 from mlxmoe.kernels.samples import Sample, relative_error
+from mlxmoe.sizes import format_size
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.hub import REPO
@@ -95,14 +98,52 @@ def test_files(tmp_path, home, backend, family, kind):
     shape = WIDE | {"num_local_experts": 4} if kind == "TQ2_0" else {}
     path = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", family, lambda _: kind, **shape))
     expected, reports = tiny.reference_logits(tmp_path / "mlx"), []
-    is_converted = kind == "TQ2_0" or (backend == "mlx" and kind in BLOCKS)
+    is_converted = kind == "TQ2_0" or (backend == "mlx" and kind in BLOCKS and not machine.has_gpu())
     for experts, dtype in (("mapped", "float32"), ("streamed", "float32"), ("mapped", None)):
         with mlxmoe.load(path, backend=backend, experts=experts, dtype=dtype, on_progress=reports.append) as model:
             errors = np.abs(tiny.logits_of(model) - expected).max(axis=1) / np.abs(expected).max()
-        # A copy has 16-bit norms and routers, and rounding may send a token to another expert.
+        # A copy has 16-bit scales, and rounding may send a token to another expert.
         assert np.median(errors) < 0.03 if is_converted or dtype is None else errors.max() < 1e-4
     assert sum(report.stage == "convert" and report.done == 0 for report in reports) == is_converted
     assert (home / "models").exists() == is_converted
+
+
+@every_backend
+def test_only_what_no_kernel_reads_is_converted(tmp_path, home, capsys, backend):
+    def kind_of(name):
+        return "Q5_0" if "1.ffn_down" in name else "F32"
+
+    path = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", kind_of=kind_of))
+    reports, expected = [], tiny.reference_logits(tmp_path / "mlx")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recipe, "NATIVE_KINDS", ())
+        patch.setattr(recipe.blocks, "KINDS", ())
+        size = mlxmoe.describe(path, backend=backend).copy_bytes
+        assert main(["info", str(path), "--backend", backend]) == 0
+        assert f"converted copy   {format_size(size)} more" in capsys.readouterr().out
+        assert not list(home.glob("models/*"))
+
+        def logits(source, **options):
+            with mlxmoe.load(source, backend=backend, dtype="float32", on_progress=reports.append, **options) as model:
+                return tiny.logits_of(model)
+
+        for experts in ("mapped", "streamed"):
+            tiny.assert_close(logits(path, experts=experts), expected, 1e-3)
+        (shard,) = home.glob("models/*/*.safetensors")
+        held = tiny.mx.load(str(shard))
+        assert {name.rpartition(".")[0] for name in held} == {"model.layers.1.mlp.switch_mlp.down_proj"}
+        assert sum(array.nbytes for array in held.values()) == size
+        (listed,) = (model for model in mlxmoe.list_models() if model.origin == "mlxmoe")
+        tiny.assert_close(logits(listed.source), expected, 1e-3)
+        (first,) = (report for report in reports if report.stage == "convert" and report.done == 0)
+        assert first.total == size
+        assert format_size(size) in first.message
+
+        shard.unlink()
+        with refuses("converted copy is damaged; remove"):
+            logits(path)
+        copies.folder_for_mlx_lm(path, recipe.Recipe(), reports.append)  # a whole copy, as earlier releases made
+        assert np.median(np.abs(logits(path) - expected)) < 5e-3
 
 
 def test_the_mlx_back_end_multiplies_in_one_16_bit_type(original, tmp_path):
