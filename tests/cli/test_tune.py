@@ -1,16 +1,18 @@
 import json
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import mlxmoe
-from mlxmoe.bench import comparison, tune
+from mlxmoe.bench import comparison, kernels, tune
 from mlxmoe.bench.comparison import Comparison
 from mlxmoe.cli.main import main
 from mlxmoe.models.tuning import Tuning
 from mlxmoe.options import LoadOptions
 from tests.support import tiny
+from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.running import every_backend, smallest_cache
 
 
@@ -57,6 +59,17 @@ def test_a_mac_has_more_to_try(mac, tmp_path, capsys):
     assert mac.cached_anyway == 0
     mac.vm_stat = None
     assert "\ncompile=False" in run(capsys, "--model", folder, "--seconds", 0.1)[1]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "said"), [(3, "3.00x as fast as the file's: `mlxmoe convert`"), (0.5, "keep the file")]
+)
+def test_it_says_whether_a_converted_copy_would_be_faster(mac, tmp_path, capsys, monkeypatch, seconds, said):
+    path = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", kind_of=lambda _: "Q4_0"))
+    described = replace(mlxmoe.describe(path), encodings={"Q4_0": 9000, "IQ2_S": 100, "float32": 500})
+    monkeypatch.setattr(tune.api, "describe", lambda *_, **__: described)  # as where the kernels run
+    monkeypatch.setattr(kernels, "expert_seconds", lambda encoding: seconds if encoding.block else 1)
+    assert said in run(capsys, "--model", path, "--seconds", 0.1, "--no-compile")[1]
 
 
 def test_a_model_switches_its_options_in_mid_reply(olmoe):

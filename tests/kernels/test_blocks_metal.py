@@ -23,7 +23,7 @@ from mlxmoe.kernels.mlx_backend import MlxBackend
 from mlxmoe.kernels.samples import Sample, relative_error
 from tests.support import llama_cpp, tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
-from tests.support.metal_shim import metal_source
+from tests.support.metal_shim import _metal_kernel, metal_source
 from tests.support.real import GRANITE
 from tests.support.running import needs_native, placements
 
@@ -115,8 +115,19 @@ def test_latent_attentions_matrices(shape):
         tiny.assert_close(np.array(ours(x, transpose)), np.array(theirs(x, transpose)), 1e-5)
 
 
+def test_decoding_experts_is_two_kernels_that_mlx_can_trace(monkeypatch):
+    """As `mx.compile` does on a GPU, where nothing may be evaluated."""
+    monkeypatch.setattr(mx.fast, "metal_kernel", _metal_kernel)
+    up, gate, down = (Projection(sample("Q8_0", (4, 32, 32))[0]) for _ in range(3))
+    kernel, records = MlxBackend("float32").experts(ExpertMlp([up, gate], SwiGLU(), down)), []
+    mx.export_function(records.append, lambda x, at: kernel(x, at), mx.ones((1, 32)), mx.array([[3, 1]], mx.uint32))
+    names = [each["name"] for each in records if each["type"] == "primitive"]
+    assert [name for name in names if name not in ("ExpandDims", "Squeeze")] == ["CustomKernel"] * 2
+
+
 def mixed(name):
-    return "MXFP4" if re.search("down|attn_v|token_embd", name) else "Q4_K"
+    """Q4_K's blocks are random and large, which in attention would magnify every rounding."""
+    return "MXFP4" if re.search("down|attn|token_embd", name) else "Q4_K"
 
 
 def write(folder, kind_of=mixed, family="olmoe", **changes):
@@ -211,7 +222,8 @@ def test_only_the_type_with_a_bad_kernel_is_converted(tmp_path, home, monkeypatc
     assert re.match(f"NOT RUNNING MXFP4 AS STORED: the Metal kernel {complaint}", warning)
     tiny.assert_close(logits, tiny.reference_logits(tmp_path / "mlx"), 1e-3)
     (shard,) = home.glob("models/*/*.safetensors")
-    assert {name.split(".")[-2] for name in mx.load(str(shard))} == {"embed_tokens", "v_proj", "down_proj"}
+    converted = {name.split(".")[-2].removesuffix("_proj") for name in mx.load(str(shard))}
+    assert converted == {"embed_tokens", *"qkvo", "down"}
 
 
 def test_doctor_gives_errors_and_speeds_and_renews_the_verdict(home, monkeypatch):

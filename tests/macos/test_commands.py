@@ -7,12 +7,14 @@ import struct
 import mlx.core as mx
 import pytest
 
+import mlxmoe
 from mlxmoe.bench import hardware, page_cache
 from mlxmoe.cli import selftest
 from mlxmoe.cli.main import main
 from mlxmoe.formats.copies import convert
 from mlxmoe.formats.recipe import Recipe
 from tests.support import tiny
+from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.macos import GIB, WARNING
 
 
@@ -64,9 +66,19 @@ def test_doctor_finds_just_what_the_stand_in_lacks(mac, capsys, monkeypatch):
     monkeypatch.setattr(selftest, "NATIVE_ENCODINGS", [])
     mac.pressure = WARNING
     found = result_of(capsys, "doctor")
-    failed = [check["name"] for check in found["checks"] if not check["passed"] and "EXL3" not in check["name"]]
+    failed = [check["name"] for check in found["checks"] if not check["passed"]]
+    assert sum("IQ2_XXS in place" in name for name in failed) == 1
+    failed = [name for name in failed if "EXL3" not in name and "in place" not in name]  # our own Metal kernels
     assert failed == ["mlx: the GPU reads a mapped file without a copy"]
     assert (found["memory_pressure"], found["device"]) == ("warning", "Apple M2 Pro, GPU")
+
+
+def test_a_kernel_that_fails_asks_for_doctors_output(mac, tmp_path):
+    path, reports = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", kind_of=lambda _: "Q4_0")), []
+    mlxmoe.load(path, on_progress=reports.append).close()
+    (warning,) = (report.message for report in reports if report.stage == "warning")
+    assert warning.startswith("NOT RUNNING Q4_0 AS STORED")
+    assert "`mlxmoe doctor`" in warning
 
 
 @pytest.mark.parametrize(("translated", "version", "remedy"), [(1, "15.5", "Rosetta"), (0, "13.6", "macOS 14")])

@@ -18,6 +18,7 @@ from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.reencode import in_mlx
 from tests.support import llama_cpp, published, tiny
 from tests.support.gguf_files import Type, dequantized, encode, read_gguf, write_gguf
+from tests.support.metal_shim import metal_source
 from tests.support.published import BASE, FAMILIES, MLA, YARN, plain, with_vision
 from tests.support.running import refuses
 
@@ -161,6 +162,15 @@ def test_quantized_in_place_and_as_a_copy(converted, tmp_path, home, monkeypatch
         recipe, "in_mlx", lambda old, to: Encoding.plain(to) if old.kind == "mixed" else in_mlx(old, to)
     )
     tiny.assert_close(logits_of(path, backend="mlx"), expected, 2e-4)
+
+
+@metal_source
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_quantized_in_place_on_metal(converted, tmp_path, home, metal_kernel, name):
+    metadata, tensors = read_gguf(converted(name)[0])
+    path = write_gguf(tmp_path / "quantized.gguf", metadata, quantized(dequantized(tensors)))
+    tiny.assert_close(logits_of(path, backend="mlx"), logits_of(path, backend="native"), 2e-4)
+    assert not (home / "models").exists()
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "glm4.7-flash", "nemotron3-nano"])
