@@ -32,12 +32,12 @@ BLOCKS = {
     "Q8_0": Block(32, 34, 8), "Q2_K": Block(256, 84, 2, 16), "Q3_K": Block(256, 110, 3, 16),
     "Q4_K": Block(256, 144, 4), "Q5_K": Block(256, 176, 5), "Q6_K": Block(256, 210, 6, 16),
     "IQ4_NL": Block(32, 18, 4), "IQ4_XS": Block(256, 136, 4), "MXFP4": Block(32, 17, 4),
-    # No kernel reads those below, so they are always converted.
-    "IQ1_S": Block(256, 50, 1), "IQ1_M": Block(256, 56, 1), "IQ2_XXS": Block(256, 66, 2), "IQ2_XS": Block(256, 74, 2),
-    "IQ2_S": Block(256, 82, 2), "IQ3_XXS": Block(256, 98, 3), "IQ3_S": Block(256, 110, 3),
-    "TQ1_0": Block(256, 54, 2), "TQ2_0": Block(256, 66, 2), "NVFP4": Block(64, 36, 4, 16),
+    "IQ1_S": Block(256, 50, 1), "IQ1_M": Block(256, 56, 1, 16), "IQ2_XXS": Block(256, 66, 2),
+    "IQ2_XS": Block(256, 74, 2, 16), "IQ2_S": Block(256, 82, 2, 16),
+    "IQ3_XXS": Block(256, 98, 3), "IQ3_S": Block(256, 110, 3),
+    "TQ1_0": Block(256, 54, 2, 256), "TQ2_0": Block(256, 66, 2, 256), "NVFP4": Block(64, 36, 4, 16),
     "Q1_0": Block(128, 18, 1, 128), "Q2_0": Block(64, 18, 2, 64),
-    # From the GGML formats: v2 is GGJT 2's, and v1 is older.
+    # From the GGML formats: v2 is GGJT 2's, and v1 is older. No kernel reads these, so they are always converted.
     "Q4_0 v2": Block(32, 20, 4), "Q4_1 v2": Block(32, 24, 4), "Q8_0 v2": Block(32, 36, 8),
     "Q4_0 v1": Block(32, 20, 4), "Q4_1 v1": Block(32, 24, 4), "Q4_2 v1": Block(16, 10, 4, 16),
     "Q4_3 v1": Block(16, 12, 4, 16), "Q5_0 v1": Block(32, 22, 5), "Q5_1 v1": Block(32, 24, 5),
@@ -47,6 +47,7 @@ BLOCKS = {
 NATIVE_KINDS = (
     "plain", "affine", "mxfp4", "nvfp4", "mxfp8",
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4",
+    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4", "Q1_0", "Q2_0",
 )  # fmt: skip
 
 

@@ -57,6 +57,7 @@ def random_stack(encoding, rng, count=1, most_rows=70):
 def rounded_to_eight_bits(x, encoding):
     """Eight share a scale: a run of them, or four from each half of 32."""
     in_runs = encoding.group_size == 16 or (encoding.bits == 4 and not encoding.block)
+    in_runs |= encoding.kind in ("Q1_0", "Q2_0")
     eights = x.reshape((-1, 1, 1, 8) if in_runs else (-1, 2, 4, 4))
     largest = np.abs(eights).max(axis=(1, 3), keepdims=True)
     grain = np.abs(x).max(axis=1) / np.float32(127 * 16382)

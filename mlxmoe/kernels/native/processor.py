@@ -9,6 +9,7 @@ from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding, Shape
 from mlxmoe.kernels.exl3 import CODEBOOKS, Exl3
 from mlxmoe.kernels.native import _kernels
+from mlxmoe.kernels.native.grids import GRID_KINDS, grid_of
 
 
 def instruction_sets() -> list[str]:
@@ -34,6 +35,8 @@ class Matrices:
         encoding, tensors = self.encoding, [parts[name] for name in self._names]
         if isinstance(encoding, Exl3) and (member := encoding.of_member(parts)) is not encoding:
             encoding, tensors = member, [parts["trellis"][: member.words((self.rows, self.columns))], *tensors[1:3]]
+        if encoding.kind in GRID_KINDS:
+            tensors.append(grid_of(encoding.kind))
         return _kernels.matrix(*layout(encoding), self.rows, self.columns, *tensors)
 
     def move(self, index: int, parts: Mapping[str, Host]) -> None:

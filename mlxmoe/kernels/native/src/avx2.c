@@ -46,6 +46,10 @@ INLINE words look_up(words table, words index) {
     return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
 }
 
+INLINE words negate_where(words v, words flags) {
+    return (words)_mm256_sign_epi8((__m256i)v, (__m256i)((bytes)flags + 127));
+}
+
 INLINE void unzip(words a, words b, words *even, words *odd) {
     *even = (words)_mm256_shuffle_ps((floats)a, (floats)b, 0x88);
     *odd = (words)_mm256_shuffle_ps((floats)a, (floats)b, 0xdd);
@@ -66,10 +70,11 @@ INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
     return to_floats(add_pairs(dot_centred(w0, x0), factor) + add_pairs(dot_centred(w1, x1), factor));
 }
 
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor) {
-    __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)w0, (__m256i)x0),
-                                     _mm256_maddubs_epi16((__m256i)w1, (__m256i)x1));
-    return to_floats(add_pairs(pairs, factor));
+INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
+    __m256i first = _mm256_maddubs_epi16((__m256i)w0, (__m256i)x0);
+    __m256i second = _mm256_maddubs_epi16((__m256i)w1, (__m256i)x1);
+    if (bits == 7) return to_floats(add_pairs(first, factor) + add_pairs(second, factor));
+    return to_floats(add_pairs(_mm256_add_epi16(first, second), factor));
 }
 
 INLINE words pick_lanes(words v, ints index) {

@@ -55,6 +55,11 @@ INLINE words look_up(words table, words index) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
 
+INLINE words negate_where(words v, words flags) {
+    uint64_t is_set = _mm512_test_epi8_mask((__m512i)flags, (__m512i)flags);
+    return (words)_mm512_mask_sub_epi8((__m512i)v, is_set, _mm512_setzero_si512(), (__m512i)v);
+}
+
 INLINE void unzip(words a, words b, words *even, words *odd) {
     *even = (words)_mm512_shuffle_ps((floats)a, (floats)b, 0x88);
     *odd = (words)_mm512_shuffle_ps((floats)a, (floats)b, 0xdd);
@@ -81,7 +86,7 @@ INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
     return to_floats((ints)_mm512_dpbusd_epi32(first, (__m512i)w1, (__m512i)x1)) * factor;
 }
 
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor) {
+INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
     return dot_bytes(w0, w1, x0, x1, factor);
 }
 

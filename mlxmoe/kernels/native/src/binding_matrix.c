@@ -79,6 +79,7 @@ static bool take_planes(owned_matrix *owner, PyObject *weight, PyObject *scales,
     size_t size = sized && (unsigned)m->type <= BFLOAT16 ? row_size(m) : 0;
     if (!require(size > 0, "the encoding is unknown, or the shape does not suit it")) return false;
     size_t scale_bytes = m->columns / m->group * (m->encoding == AFFINE ? float_size(m->type) : 1);
+    if (grid_size(m->encoding) && !take_run(owner, scales, grid_size(m->encoding), &m->scales)) return false;
     bool has_scales = m->encoding != PLAIN && !has_blocks(m->encoding);
     return take_plane(owner, weight, size, &m->weight) &&
            (!has_scales || take_plane(owner, scales, scale_bytes, &m->scales)) &&

@@ -17,6 +17,12 @@ INLINE uint32_t word_at(const uint8_t *from) {
     return word;
 }
 
+INLINE uint64_t long_at(const uint8_t *from) {
+    uint64_t eight;
+    memcpy(&eight, from, sizeof eight);
+    return eight;
+}
+
 // The float16 there, in every lane.
 INLINE floats half_at(const uint8_t *from) {
     typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
@@ -62,6 +68,29 @@ INLINE codes q8_0_codes(const uint8_t *b, int unit) {
 // E8M0 scale | 16 halved E2M1 floats
 INLINE codes mxfp4_codes(const uint8_t *b, int unit) {
     return levels(E2M1_CODES, halved(LOAD_UNITS(unit, b + 17 * u + 1)));
+}
+
+// 4 unsigned E4M3 scales | for each, 8 bytes of 16 halved E2M1 floats
+INLINE codes nvfp4_codes(const uint8_t *b, int unit) {
+    words both = LOAD_UNITS(unit, b + u / 2 * 36 + 4 + u % 2 * 16), shift = lane_in_unit() % 2 * 4;
+    words first = lane_in_unit() / 2 * EVERY_BYTE(8) + 0x03020100;
+    return levels(E2M1_CODES, (codes){look_up(both, first) >> shift & EVERY_BYTE(15),
+                                      look_up(both, first + EVERY_BYTE(4)) >> shift & EVERY_BYTE(15)});
+}
+
+// d | 16 of one bit, from the lowest up. They become codes of 0 and 2.
+INLINE codes q1_0_codes(const uint8_t *b, int unit) {
+    words eight = unit_bytes(b + 2, 4, unit, lane_in_unit() * EVERY_BYTE(1));
+    words low = (words){0} + 0x08040201, high = low << 4;
+    return (codes){(words)((bytes)(eight & low) == (bytes)low) & EVERY_BYTE(2),
+                   (words)((bytes)(eight & high) == (bytes)high) & EVERY_BYTE(2)};
+}
+
+// d | 16 of two bits, from the lowest up
+INLINE codes q2_0_codes(const uint8_t *b, int unit) {
+    words which = 0x80018000 + (units_from(unit) % 2 * 8 + lane_in_unit() * 2) * 0x00010001;
+    words fours = look_up(LOAD_UNITS(unit, b + u / 2 * 18 + 2), which), twos = fours | fours << 4;
+    return (codes){twos & EVERY_BYTE(3), twos >> 2 & EVERY_BYTE(3)};
 }
 
 // The blocks below hold 256 weights: eight units, each with a bit field in each of 32 bytes.
@@ -165,4 +194,31 @@ INLINE void iq4_xs_scales(const uint8_t *b, scaling to) {
         store_floats(to.scales + first, scales);
         store_floats(to.biases + first, -128 * scales);
     }
+}
+
+// 64 of two bits | d
+INLINE codes tq2_0_codes(const uint8_t *b, int unit) { return two_bits(b, unit, 0); }
+
+// A byte is a fraction of 256 in base 3. Multiplying it by 3^k brings digit k to the front.
+INLINE words ternary_digits(words fractions, words powers) {
+    shorts by = (shorts)(powers * 0x00010001);
+    shorts even = (shorts)fractions * by & 255, odd = ((shorts)fractions >> 8) * by & 255;
+    return (words)(even * 3 >> 8 | (odd * 3 & 0x300));
+}
+
+// 32 bytes whose five digits are five units | 16 whose five are half a unit each | 4 with four digits | d
+INLINE words tq1_0_half(const uint8_t *b, int unit, int half) {
+    static const uint8_t POWERS[16] = {1, 3, 9, 27, 81};
+    words number = 2 * units_from(unit) + (uint32_t)half, lane = lane_in_unit();
+    words is_early = (words)(number < 10), is_last = (words)(number == 15);
+    words digit = (number / 2 & is_early) | (lane & is_last) | ((number - 10) & ~is_early & ~is_last);
+    words powers = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) powers[i] = POWERS[digit[i]];
+    words fractions = LOAD_UNITS(unit, b + (u < 5 ? 16 * half : 2 * u + half < 15 ? 32 : 36));
+    if (half && unit + UNITS == 8) // the last four bytes serve all four lanes
+        fractions = look_up(fractions, (lane | (is_last & 3)) * EVERY_BYTE(4) + 0x03020100);
+    return ternary_digits(fractions, powers);
+}
+INLINE codes tq1_0_codes(const uint8_t *b, int unit) {
+    return (codes){tq1_0_half(b, unit, 0), tq1_0_half(b, unit, 1)};
 }

@@ -33,6 +33,14 @@ typedef struct {
 
 #define EVERY_BYTE(value) ((uint32_t)(value)*0x01010101u)
 
+#if LANES == 4
+#define EACH_UNIT(X) X(0)
+#elif LANES == 8
+#define EACH_UNIT(X) X(0), X(1)
+#else
+#define EACH_UNIT(X) X(0), X(1), X(2), X(3)
+#endif
+
 // 16 bytes for each unit of a step, from an address that depends on the unit's number, `u`.
 #define LOAD_UNITS(first_unit, address)                                                                      \
     ({                                                                                                       \
@@ -46,6 +54,18 @@ typedef struct {
 
 INLINE words units_from(int first_unit) { return (words)lane_numbers() / 4 + (uint32_t)first_unit; }
 INLINE words lane_in_unit(void) { return (words)lane_numbers() % 4; }
+
+// Bytes of a field that has `size` of them for each unit: `which` numbers them as for `look_up`. The field is
+// read in pieces of 16 bytes.
+INLINE words unit_bytes(const uint8_t *field, int size, int unit, words which) {
+    words start = units_from(unit) * (uint32_t)size % 16;
+    return look_up(LOAD_UNITS(unit, field + u * size / 16 * 16), which + start * EVERY_BYTE(1));
+}
+
+// The same, for a byte in each lane.
+INLINE words lane_bytes(const uint8_t *field, int unit) {
+    return unit_bytes(field, 4, unit, 0x80808000 + lane_in_unit());
+}
 
 INLINE codes in_runs(codes halves) {
     codes runs;

@@ -2,7 +2,7 @@
 // A new encoding needs a row in CODE_FORMATS and a case in `scale_row`, and gets every kernel.
 #pragma once
 
-#include "blocks.h"
+#include "grid_blocks.h"
 #include "tiles.h"
 
 // MLX packs codes from the lowest bit up. This brings 16 of them to a byte each, for each unit.
@@ -43,7 +43,19 @@ INLINE codes affine_codes(const uint8_t *b, int bits) {
     X(Q6_K,       q6_k_codes(b, unit),                    256, 210, RUNS,       0) \
     X(IQ4_NL,     iq4_nl_codes(b, unit),                   32,  18, HALVES,     0) \
     X(IQ4_XS,     iq4_xs_codes(b, unit),                  256, 136, HALVES,     0) \
-    X(GGUF_MXFP4, mxfp4_codes(b, unit),                    32,  17, HALVES,     0)
+    X(GGUF_MXFP4, mxfp4_codes(b, unit),                    32,  17, HALVES,     0) \
+    X(IQ1_S,      iq1_s_codes(b, unit, grid, indices),   256,  50, HALVES,     0) \
+    X(IQ1_M,      iq1_m_codes(b, unit, grid, indices),   256,  56, RUNS,       0) \
+    X(IQ2_XXS,    iq2_xxs_codes(b, unit, grid),          256,  66, HALVES,     0) \
+    X(IQ2_XS,     iq2_xs_codes(b, unit, grid),           256,  74, RUNS,       0) \
+    X(IQ2_S,      iq2_s_codes(b, unit, grid, indices),   256,  82, RUNS,       0) \
+    X(IQ3_XXS,    iq3_xxs_codes(b, unit, grid),          256,  98, HALVES,     0) \
+    X(IQ3_S,      iq3_s_codes(b, unit, grid, indices),   256, 110, HALVES,     0) \
+    X(TQ1_0,      tq1_0_codes(b, unit),                  256,  54, HALVES,     0) \
+    X(TQ2_0,      tq2_0_codes(b, unit),                  256,  66, HALVES,     0) \
+    X(GGUF_NVFP4, nvfp4_codes(b, unit),                   64,  36, RUNS,       0) \
+    X(Q1_0,       q1_0_codes(b, unit),                   128,  18, RUNS,       0) \
+    X(Q2_0,       q2_0_codes(b, unit),                    64,  18, ALTERNATE,  0)
 // clang-format on
 
 // The block formats keep their `encoding`; MLX's are told apart by their codes alone.
@@ -66,14 +78,15 @@ INLINE span span_of(int format) {
     switch (format) {
 #define SPAN(name, reader, weights, size, order, beyond)                                                     \
     case name:                                                                                               \
-        return (span){name, weights == 32 ? 1 : 256 / STEP, weights == 32 ? size * UNITS : size, beyond,     \
-                      order};
+        return weights < STEP ? (span){name, 1, size * STEP / weights, beyond, order}                        \
+                              : (span){name, weights / STEP, size, beyond, order};
         CODE_FORMATS(SPAN)
     }
     __builtin_unreachable();
 }
 
-INLINE codes load_codes(int format, const uint8_t *b, int unit) {
+INLINE codes load_codes(int format, const matrix *m, const uint8_t *b, int unit, const words *indices) {
+    const uint8_t *grid = m->scales.data;
     switch (format) {
 #define LOAD(name, reader, ...)                                                                              \
     case name: return reader;
@@ -82,9 +95,10 @@ INLINE codes load_codes(int format, const uint8_t *b, int unit) {
     __builtin_unreachable();
 }
 
-// Codes of 64 and above take more care on some processors.
-INLINE bool has_wide_codes(int format) {
-    return format == AFFINE_8 || format == Q8_0 || format == IQ4_NL || format == IQ4_XS;
+// Six, seven or eight. Wider codes take more care on some processors.
+INLINE int code_bits(int format) {
+    if (format == AFFINE_8 || format == Q8_0 || format == IQ4_NL || format == IQ4_XS) return 8;
+    return format == IQ2_XXS || format == IQ2_XS || format == IQ2_S || format == IQ3_XXS ? 7 : 6;
 }
 
 INLINE size_t step_count(const matrix *m) { return (m->columns + STEP - 1) / STEP; }
@@ -142,7 +156,10 @@ INLINE void fp4_scales(const uint8_t *from, bool is_e8m0, size_t count, scaling 
     }
 }
 
-// Fills in a row's scales and biases, followed by zeros up to a whole vector.
+// The indices of a row's points, for the formats that store them in pieces (see grid_blocks.h).
+INLINE words *row_indices(const matrix *m, float *scratch) { return (words *)(scratch + 2 * group_room(m)); }
+
+// Fills in a row's scales and biases, followed by zeros up to a whole vector; and any `row_indices`.
 INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch) {
     scaling to = {scratch, scratch + group_room(m)};
     const uint8_t *b = row_of(m->weight, row);
@@ -151,6 +168,10 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
     for (size_t g = 0; g < count; g += groups, b += span_of(format).size)                                    \
         function(b, (scaling){to.scales + g, to.biases + g});                                                \
     if (groups < LANES) store_floats(to.scales + count, splat(0)), store_floats(to.biases + count, splat(0))
+#define EACH_STEP(function)                                                                                  \
+    b = row_of(m->weight, row);                                                                              \
+    for (size_t step = 0; step < step_count(m); step += 8 / UNITS, b += span_of(format).size)                \
+    UNROLLED for (int i = 0; i < 8 / UNITS; i++) row_indices(m, scratch)[step + i] = function(b, i * UNITS)
     switch (format) {
     case Q4_0: small_block_scales(b, 18, 8, count, to); break;
     case Q4_1: small_block_scales(b, 20, 0, count, to); break;
@@ -164,6 +185,36 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
     case Q5_K: EACH_BLOCK(k_scales, 8); break;
     case Q6_K: EACH_BLOCK(q6_k_scales, 16); break;
     case IQ4_XS: EACH_BLOCK(iq4_xs_scales, 8); break;
+    case IQ1_S:
+        EACH_BLOCK(iq1_s_scales, 8);
+        EACH_STEP(iq1_s_indices);
+        break;
+    case IQ1_M:
+        EACH_BLOCK(iq1_m_scales, 16);
+        EACH_STEP(iq1_m_indices);
+        break;
+    case IQ2_XXS: EACH_BLOCK(iq2_xxs_scales, 8); break;
+    case IQ2_XS: EACH_BLOCK(iq2_xs_scales, 16); break;
+    case IQ2_S:
+        EACH_BLOCK(iq2_s_scales, 16);
+        EACH_STEP(iq2_s_indices);
+        break;
+    case IQ3_XXS: EACH_BLOCK(iq3_xxs_scales, 8); break;
+    case IQ3_S:
+        EACH_BLOCK(iq3_s_scales, 8);
+        EACH_STEP(iq3_s_indices);
+        break;
+    case TQ1_0: small_block_scales(b + 52, 54, 1, count, to); break;
+    case TQ2_0: small_block_scales(b + 64, 66, 1, count, to); break;
+    case Q1_0:
+    case Q2_0: small_block_scales(b, 18, 1, count, to); break;
+    case GGUF_NVFP4: {
+        uint8_t *gathered = (uint8_t *)(to.biases + round_up(count, LANES));
+        for (size_t g = 0; g < count; g += 4) memcpy(gathered + g, b + 9 * g, 4);
+        for (size_t g = 0; g < count; g++) gathered[g] = gathered[g] == 127 ? 0 : gathered[g] & 127; // no NaN
+        fp4_scales(gathered, false, count, to);
+        break;
+    }
     case GGUF_MXFP4: {
         uint8_t *gathered = (uint8_t *)(to.biases + round_up(count, LANES));
         for (size_t g = 0; g < count; g++) gathered[g] = b[17 * g];
@@ -182,7 +233,12 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
 
 // The base-2 logarithm of the group size, as a constant where the format fixes it.
 INLINE int group_shift(int format, const matrix *m) {
-    return format >= FP4 ? __builtin_ctzll(m->group) : span_of(format).order == RUNS ? 4 : 5;
+    switch (format) {
+#define GROUP_SHIFT(name, weights, size, group)                                                              \
+    case name: return __builtin_ctz(group);
+        BLOCK_FORMATS(GROUP_SHIFT)
+    default: return __builtin_ctzll(m->group);
+    }
 }
 
 // For step `i` of the span that starts at `step`.
@@ -201,8 +257,9 @@ INLINE scaling unpack_as(int format, const matrix *m, size_t row, float *scratch
         const uint8_t *b = start + n * s.size;
         prefetch_run(beyond(b, TILE_ROWS * m->weight.stride), s.size);
         if (s.steps == 1 && n >= whole) copy_span(m, start, n * s.size, s.size, copy), b = copy;
-        UNROLLED for (int i = 0; i < s.steps; i++) *to++ = (scaled_step){
-            load_codes(format, b, i * UNITS), lane_scales(scaled.scales, n * s.steps, i, shift)};
+        UNROLLED for (int i = 0; i < s.steps; i++) *to++ =
+            (scaled_step){load_codes(format, m, b, i * UNITS, row_indices(m, scratch) + n * s.steps + i),
+                          lane_scales(scaled.scales, n * s.steps, i, shift)};
     }
     return scaled;
 }
@@ -215,7 +272,7 @@ typedef struct {
 
 static unpacked_row unpack_row(const matrix *m, size_t row, float *scratch) {
     float *groups = scratch + row_room(m);
-    scaled_step *steps = (scaled_step *)(groups + 3 * group_room(m));
+    scaled_step *steps = (scaled_step *)(groups + 4 * group_room(m));
     switch (format_of(m)) {
 #define UNPACK(name, ...)                                                                                    \
     case name: return (unpacked_row){steps, unpack_as(name, m, row, groups, steps)};

@@ -25,7 +25,19 @@ typedef enum { FLOAT32, FLOAT16, BFLOAT16 } float_type;
     X(Q6_K,       256, 210, 16)  \
     X(IQ4_NL,      32,  18, 32)  \
     X(IQ4_XS,     256, 136, 32)  \
-    X(GGUF_MXFP4,  32,  17, 32)
+    X(GGUF_MXFP4,  32,  17, 32)  \
+    X(IQ1_S,      256,  50, 32)  \
+    X(IQ1_M,      256,  56, 16)  \
+    X(IQ2_XXS,    256,  66, 32)  \
+    X(IQ2_XS,     256,  74, 16)  \
+    X(IQ2_S,      256,  82, 16)  \
+    X(IQ3_XXS,    256,  98, 32)  \
+    X(IQ3_S,      256, 110, 32)  \
+    X(TQ1_0,      256,  54, 256) \
+    X(TQ2_0,      256,  66, 256) \
+    X(GGUF_NVFP4,  64,  36, 16)  \
+    X(Q1_0,       128,  18, 128) \
+    X(Q2_0,        64,  18, 64)
 // clang-format on
 
 #define FORMAT_NAME(name, ...) name,
@@ -34,6 +46,20 @@ typedef enum { PLAIN, AFFINE, MXFP4, NVFP4, MXFP8, BLOCK_FORMATS(FORMAT_NAME) CO
 
 static inline bool is_trellis(encoding kind) { return kind >= EXL3_MUL1; }
 static inline bool has_blocks(encoding kind) { return kind > MXFP8 && !is_trellis(kind); }
+
+// The bytes of the encoding's grid, or 0 if it needs none: points times the weights in each.
+static inline size_t grid_size(encoding kind) {
+    switch (kind) {
+    case IQ1_S:
+    case IQ1_M: return 2048 * 8;
+    case IQ2_XXS: return 256 * 8;
+    case IQ2_XS: return 512 * 8;
+    case IQ2_S: return 1024 * 8;
+    case IQ3_XXS: return 256 * 4;
+    case IQ3_S: return 512 * 4;
+    default: return 0;
+    }
+}
 
 static inline size_t float_size(float_type type) { return type == FLOAT32 ? 4 : 2; }
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -56,7 +82,8 @@ static inline const uint8_t *row_of(plane p, size_t row) { return p.data + row *
 //   NVFP4   weight: E2M1 floats           scales: E4M3 bytes                 code * scale
 //   MXFP8   weight: E4M3 floats           scales: E8M0 bytes                 code * scale
 //
-// Or as GGUF does, with blocks in `weight` that hold their own scales.
+// Or as GGUF does, with blocks in `weight` that hold their own scales. For the IQ1, IQ2 and IQ3 formats,
+// `scales` is the grid, with a byte for each weight of each point (see grid_blocks.h).
 //
 // Or as EXL3 does, with its codebook as the encoding, and both sides padded to whole BLOCKs:
 //
@@ -163,11 +190,12 @@ typedef struct {
     void (*add_rows)(const matrix *m, const int32_t *rows, size_t count, const float *scales, float *y);
 } instruction_set;
 
-// Scratch for one row, in floats: its values; scales, biases and room to gather them; its codes.
+// Scratch for one row, in floats: its values; scales and biases; room to gather them, or for indices; its
+// codes.
 static inline size_t row_room(const matrix *m) { return round_up(m->columns, 8 * MAX_LANES); }
 static inline size_t group_room(const matrix *m) { return round_up(row_room(m) / 16, MAX_LANES) + MAX_LANES; }
 static inline size_t row_scratch_size(const matrix *m) {
-    return sizeof(float) * (row_room(m) + 3 * group_room(m) + row_room(m) / 8 * 3);
+    return sizeof(float) * (row_room(m) + 4 * group_room(m) + row_room(m) / 8 * 3);
 }
 static inline size_t score_room(const attention *a) { return round_up(a->keys, MAX_LANES); }
 

@@ -39,6 +39,10 @@ INLINE floats spread(const float *from, ints index) {
     return (floats)look_up(load_words(from), (words)(index * 0x04040404 + 0x03020100));
 }
 
+INLINE words negate_where(words v, words flags) {
+    return (words)vbslq_u8(vtstq_u8((bytes)flags, (bytes)flags), -(bytes)v, (bytes)v);
+}
+
 INLINE void unzip(words a, words b, words *even, words *odd) {
     *even = vuzp1q_u32(a, b);
     *odd = vuzp2q_u32(a, b);
@@ -52,12 +56,12 @@ INLINE ints add_signed_dot(ints sum, words w, words x) {
 
 INLINE floats as_factor(floats whole) { return whole; }
 
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor) {
+INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
     return to_floats(add_signed_dot(add_signed_dot((ints){0}, w0, x0), w1, x1)) * factor;
 }
 
 INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
-    return dot_small(w0 ^ 0x80808080, w1 ^ 0x80808080, x0, x1, factor);
+    return dot_small(w0 ^ 0x80808080, w1 ^ 0x80808080, x0, x1, factor, 7);
 }
 
 INLINE words pick_lanes(words v, ints index) { return look_up(v, (words)(index * 0x04040404 + 0x03020100)); }

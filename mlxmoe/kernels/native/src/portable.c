@@ -50,11 +50,17 @@ INLINE floats spread(const float *from, ints index) {
     return (floats){from[index[0]], from[index[1]], from[index[2]], from[index[3]]};
 }
 
-// Within each unit, byte i of the result is table[index[i]]; each index is below 16, or is 128 for a zero.
+// Within each unit, byte i of the result is table[index[i]]; each index is below 16, or from 128 for a zero.
 INLINE words look_up(words table, words index) {
     bytes found = {0};
     for (int i = 0; i < 16; i++) found[i] = ((bytes)index)[i] < 16 ? ((bytes)table)[((bytes)index)[i]] : 0;
     return (words)found;
+}
+
+// A byte of v is negated if its flag, which has at most one bit set, is not zero.
+INLINE words negate_where(words v, words flags) {
+    bytes is_set = (bytes)((bytes)flags != 0);
+    return (words)(((bytes)v ^ is_set) - is_set);
 }
 
 // Within each unit, the even and the odd lanes of a followed by b.
@@ -76,8 +82,8 @@ INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
     return to_floats(sum) * factor;
 }
 
-// The same for bytes of w below 64, and without BYTE_OFFSET.
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor) {
+// The same for bytes of w that have only six or seven `bits`, and without BYTE_OFFSET.
+INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
     return dot_bytes(w0, w1, x0, x1, factor);
 }
 
