@@ -1,4 +1,4 @@
-"""GGUF's and GGML's block formats in NumPy. `native/src/blocks.h` draws the current layouts.
+"""GGUF's and GGML's block formats in NumPy. `blocks.h` and `grid_blocks.h` in `native/src` draw the layouts.
 
 Those that are a scale and a bias for each group of whole-number codes are unpacked here, so that they can be
 re-expressed in MLX's formats without being rounded again. The `gguf` package decodes the rest.

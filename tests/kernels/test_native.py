@@ -2,13 +2,16 @@
 
 from functools import partial
 
+import gguf
 import numpy as np
 import pytest
 
 from mlxmoe.kernels import exl3, reference
 from mlxmoe.kernels.dtypes import FLOAT_TYPES
+from mlxmoe.kernels.encodings import Encoding
+from mlxmoe.kernels.native.grids import GRID_KINDS
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, NATIVE_ENCODINGS, Sample, narrow, relative_error, row_unit
-from tests.support import driver, exl3_vectors
+from tests.support import driver, exl3_vectors, llama_cpp
 from tests.support.running import BACKENDS
 
 if "native" not in BACKENDS:
@@ -106,6 +109,28 @@ def test_extreme_codes_and_activations_do_not_saturate(start):
     x = np.array([[1], [-1], [0], [np.nan]], np.float32).repeat(256, axis=1)
     expected = np.outer([1, -1, 0, np.nan], [256 * 256, 256])
     np.testing.assert_allclose(start(False).matmul(matrices, x), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", GRID_KINDS)
+def test_every_point_of_a_grid_meets_the_largest_activations(start, kind):
+    """20,480 indices, or more, for at most 2,048 points."""
+    sample = Sample.random(Encoding.of_blocks(kind), (128, 1280), np.random.default_rng(10))
+    matrices, cpu = Matrices(sample.encoding, sample.shape, [sample.parts]), start(False)
+    weights = gguf.dequantize(sample.parts["weight"], gguf.GGMLQuantizationType[kind])
+    np.testing.assert_array_equal(cpu.lookup(matrices, np.arange(128, dtype=np.int32)), weights)
+    for x in (np.ones((1, 1280), np.float32), -np.ones((2, 1280), np.float32)):
+        assert relative_error(cpu.matmul(matrices, x), x @ weights.T) < 1e-3
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("kind", ["Q1_0", "Q2_0"])
+def test_types_that_the_gguf_package_lacks_are_read_as_llama_cpp_reads_them(tmp_path, kind):
+    sample = Sample.random(Encoding.of_blocks(kind), (9, 640), np.random.default_rng(11))
+    weights = llama_cpp.dequantize(sample.parts["weight"], kind, sample.shape, tmp_path)
+    np.testing.assert_array_equal(sample.decoded(), weights)
+    matrices = Matrices(sample.encoding, sample.shape, [sample.parts])
+    for name in processor.instruction_sets():
+        np.testing.assert_array_equal(Processor(1, False, name).lookup(matrices, np.arange(9, dtype=np.int32)), weights)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

@@ -1,5 +1,6 @@
 """Makes GGUF files with llama.cpp's own tools."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
 
+import numpy as np
 from huggingface_hub import snapshot_download
 
 # One process imports torch, which is most of a tiny conversion. It forks for each, as each changes the converter's
@@ -64,6 +66,16 @@ def tiny_converter(log):
             return path
 
         yield convert
+
+
+def dequantize(blocks, kind, shape, folder):
+    """By llama.cpp's reference code, compiled here, as its packaged library may lack the newest types."""
+    ggml, library = Path(os.environ["LLAMA_CPP"]) / "ggml", folder / "quants.so"
+    run("cc", "-shared", "-fPIC", f"-I{ggml}/include", ggml / "src/ggml-quants.c", "-lm", "-o", library)
+    function = ctypes.CDLL(str(library), os.RTLD_LAZY)[f"dequantize_row_{kind.lower()}"]
+    weights = np.empty(shape, np.float32)
+    function(blocks.ctypes, weights.ctypes, ctypes.c_int64(weights.size))
+    return weights
 
 
 def downloaded(repo):

@@ -15,13 +15,13 @@ from mlxmoe.formats import copies, recipe
 from mlxmoe.formats.gguf.container import TYPES
 from mlxmoe.kernels.blocks import UNPACKERS
 from mlxmoe.kernels.dtypes import from_host
-from mlxmoe.kernels.encodings import BLOCKS, NATIVE_KINDS, Encoding
+from mlxmoe.kernels.encodings import BLOCKS, Encoding
 from mlxmoe.kernels.reencode import in_mlx, reencode
 from mlxmoe.kernels.reference import decode
 from mlxmoe.kernels.samples import Sample, relative_error
 from mlxmoe.sizes import format_size
 from tests.support import tiny
-from tests.support.gguf_files import tiny_gguf, write_gguf
+from tests.support.gguf_files import Type, tiny_gguf, write_gguf
 from tests.support.hub import REPO
 from tests.support.running import every_backend, needs_native, placements, refuses
 
@@ -78,10 +78,11 @@ def test_a_copy_has_its_columns_in_the_models_order(kind, run):
 
 
 @needs_native
-def test_every_native_type_in_one_file_is_read_in_place(tmp_path, home):
-    kinds = itertools.cycle([*(kind for kind in NATIVE_KINDS if kind in BLOCKS), "F16", "BF16", "F32"])
+@pytest.mark.parametrize("mixture", [CURRENT[:13], CURRENT[13:]], ids=["usual", "narrow"])
+def test_every_type_is_read_in_place_by_the_native_back_end(tmp_path, home, mixture):
+    kinds = itertools.cycle([*mixture, "F16", "BF16", "F32"])
     path = write_gguf(tmp_path / "model", *tiny_gguf(tmp_path / "mlx", kind_of=lambda _: next(kinds), **WIDE))
-    assert len(mlxmoe.describe(path, backend="native").encodings) == 16
+    assert len(mlxmoe.describe(path, backend="native").encodings) == len(mixture) + 3
     results = []
     for placement in placements(path, backend="native"):
         with mlxmoe.load(path, backend="native", dtype="float32", **placement) as model:
@@ -91,6 +92,32 @@ def test_every_native_type_in_one_file_is_read_in_place(tmp_path, home):
     assert not (home / "models").exists()
 
 
+@needs_native
+@pytest.mark.parametrize("kind", NEWEST)
+def test_the_newest_types_are_read_in_place_and_their_copies_still_open(tmp_path, home, monkeypatch, kind):
+    metadata, tensors = tiny_gguf(tmp_path / "mlx", **WIDE)
+    number, rng = next(number for number, name in TYPES.items() if name == kind), np.random.default_rng(0)
+    experts = {
+        name: Sample.random(Encoding.of_blocks(kind), data.shape, rng) for name, (data, _) in tensors.items()
+        if "_exps" in name
+    }  # fmt: skip
+    floats = {name: (each.decoded().astype(np.float32), Type.F32) for name, each in experts.items()}
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, number, (BLOCKS[kind].weights, BLOCKS[kind].nbytes))  # for its writer
+    blocks = {name: (each.parts["weight"], number) for name, each in experts.items()}
+    path = write_gguf(tmp_path / "blocks.gguf", metadata, tensors | blocks)
+
+    def logits_from(source, **options):
+        with mlxmoe.load(source, backend="native", dtype="float32", **options) as model:
+            return tiny.logits_of(model)
+
+    expected = logits_from(write_gguf(tmp_path / "floats.gguf", metadata, tensors | floats))
+    for experts in ("mapped", "streamed"):
+        tiny.assert_close(logits_from(path, experts=experts), expected, 1e-3)
+    assert not (home / "models").exists()
+    mlxmoe.convert(path, tmp_path / "copy")
+    assert np.median(np.abs(logits_from(tmp_path / "copy") - expected).max(axis=1)) < 0.03 * np.abs(expected).max()
+
+
 @every_backend
 @pytest.mark.parametrize("family", ["olmoe", "mixtral", "llama"])
 @pytest.mark.parametrize("kind", ["F32", "BF16", "Q4_0", "Q5_1", "MXFP4", "TQ2_0"])
@@ -98,7 +125,7 @@ def test_files(tmp_path, home, backend, family, kind):
     shape = WIDE | {"num_local_experts": 4} if kind == "TQ2_0" else {}
     path = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", family, lambda _: kind, **shape))
     expected, reports = tiny.reference_logits(tmp_path / "mlx"), []
-    is_converted = kind == "TQ2_0" or (backend == "mlx" and kind in BLOCKS and not machine.has_gpu())
+    is_converted = backend == "mlx" and kind in BLOCKS and (kind == "TQ2_0" or not machine.has_gpu())
     for experts, dtype in (("mapped", "float32"), ("streamed", "float32"), ("mapped", None)):
         with mlxmoe.load(path, backend=backend, experts=experts, dtype=dtype, on_progress=reports.append) as model:
             errors = np.abs(tiny.logits_of(model) - expected).max(axis=1) / np.abs(expected).max()

@@ -2,6 +2,7 @@
 // A new encoding needs a row in CODE_FORMATS and a case in `scale_row`, and gets every kernel.
 #pragma once
 
+#include "blocks.h"
 #include "grid_blocks.h"
 #include "tiles.h"
 
@@ -44,18 +45,18 @@ INLINE codes affine_codes(const uint8_t *b, int bits) {
     X(IQ4_NL,     iq4_nl_codes(b, unit),                   32,  18, HALVES,     0) \
     X(IQ4_XS,     iq4_xs_codes(b, unit),                  256, 136, HALVES,     0) \
     X(GGUF_MXFP4, mxfp4_codes(b, unit),                    32,  17, HALVES,     0) \
-    X(IQ1_S,      iq1_s_codes(b, unit, grid, indices),   256,  50, HALVES,     0) \
-    X(IQ1_M,      iq1_m_codes(b, unit, grid, indices),   256,  56, RUNS,       0) \
-    X(IQ2_XXS,    iq2_xxs_codes(b, unit, grid),          256,  66, HALVES,     0) \
-    X(IQ2_XS,     iq2_xs_codes(b, unit, grid),           256,  74, RUNS,       0) \
-    X(IQ2_S,      iq2_s_codes(b, unit, grid, indices),   256,  82, RUNS,       0) \
-    X(IQ3_XXS,    iq3_xxs_codes(b, unit, grid),          256,  98, HALVES,     0) \
-    X(IQ3_S,      iq3_s_codes(b, unit, grid, indices),   256, 110, HALVES,     0) \
-    X(TQ1_0,      tq1_0_codes(b, unit),                  256,  54, HALVES,     0) \
-    X(TQ2_0,      tq2_0_codes(b, unit),                  256,  66, HALVES,     0) \
-    X(GGUF_NVFP4, nvfp4_codes(b, unit),                   64,  36, RUNS,       0) \
-    X(Q1_0,       q1_0_codes(b, unit),                   128,  18, RUNS,       0) \
-    X(Q2_0,       q2_0_codes(b, unit),                    64,  18, ALTERNATE,  0)
+    X(IQ1_S,      iq1_s_codes(b, unit, grid, indices),    256,  50, HALVES,     0) \
+    X(IQ1_M,      iq1_m_codes(b, unit, grid, indices),    256,  56, RUNS,       0) \
+    X(IQ2_XXS,    iq2_xxs_codes(b, unit, grid),           256,  66, HALVES,     0) \
+    X(IQ2_XS,     iq2_xs_codes(b, unit, grid),            256,  74, RUNS,       0) \
+    X(IQ2_S,      iq2_s_codes(b, unit, grid, indices),    256,  82, RUNS,       0) \
+    X(IQ3_XXS,    iq3_xxs_codes(b, unit, grid),           256,  98, HALVES,     0) \
+    X(IQ3_S,      iq3_s_codes(b, unit, grid, indices),    256, 110, HALVES,     0) \
+    X(TQ1_0,      tq1_0_codes(b, unit),                   256,  54, HALVES,     0) \
+    X(TQ2_0,      tq2_0_codes(b, unit),                   256,  66, HALVES,     0) \
+    X(GGUF_NVFP4, nvfp4_codes(b, unit),                    64,  36, RUNS,       0) \
+    X(Q1_0,       q1_0_codes(b, unit),                    128,  18, RUNS,       0) \
+    X(Q2_0,       q2_0_codes(b, unit),                     64,  18, ALTERNATE,  0)
 // clang-format on
 
 // The block formats keep their `encoding`; MLX's are told apart by their codes alone.
@@ -208,10 +209,10 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
     case TQ2_0: small_block_scales(b + 64, 66, 1, count, to); break;
     case Q1_0:
     case Q2_0: small_block_scales(b, 18, 1, count, to); break;
-    case GGUF_NVFP4: {
+    case GGUF_NVFP4: { // its scales have no sign, and NaN counts as zero
         uint8_t *gathered = (uint8_t *)(to.biases + round_up(count, LANES));
         for (size_t g = 0; g < count; g += 4) memcpy(gathered + g, b + 9 * g, 4);
-        for (size_t g = 0; g < count; g++) gathered[g] = gathered[g] == 127 ? 0 : gathered[g] & 127; // no NaN
+        for (size_t g = 0; g < count; g++) gathered[g] = gathered[g] == 127 ? 0 : gathered[g] & 127;
         fp4_scales(gathered, false, count, to);
         break;
     }

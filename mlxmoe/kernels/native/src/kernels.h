@@ -190,8 +190,7 @@ typedef struct {
     void (*add_rows)(const matrix *m, const int32_t *rows, size_t count, const float *scales, float *y);
 } instruction_set;
 
-// Scratch for one row, in floats: its values; scales and biases; room to gather them, or for indices; its
-// codes.
+// Scratch for one row, in floats: its values; scales, biases, and as much again to work in; its codes.
 static inline size_t row_room(const matrix *m) { return round_up(m->columns, 8 * MAX_LANES); }
 static inline size_t group_room(const matrix *m) { return round_up(row_room(m) / 16, MAX_LANES) + MAX_LANES; }
 static inline size_t row_scratch_size(const matrix *m) {
