@@ -102,7 +102,7 @@ def test_the_newest_types_are_read_in_place_and_their_copies_still_open(tmp_path
         if "_exps" in name
     }  # fmt: skip
     floats = {name: (each.decoded().astype(np.float32), Type.F32) for name, each in experts.items()}
-    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, number, (BLOCKS[kind].weights, BLOCKS[kind].nbytes))  # for its writer
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, number, (BLOCKS[kind].weights, BLOCKS[kind].nbytes))
     blocks = {name: (each.parts["weight"], number) for name, each in experts.items()}
     path = write_gguf(tmp_path / "blocks.gguf", metadata, tensors | blocks)
 
@@ -114,7 +114,7 @@ def test_the_newest_types_are_read_in_place_and_their_copies_still_open(tmp_path
     for experts in ("mapped", "streamed"):
         tiny.assert_close(logits_from(path, experts=experts), expected, 1e-3)
     assert not (home / "models").exists()
-    mlxmoe.convert(path, tmp_path / "copy")
+    assert main(["convert", "--model", str(path), str(tmp_path / "copy")]) == 0
     assert np.median(np.abs(logits_from(tmp_path / "copy") - expected).max(axis=1)) < 0.03 * np.abs(expected).max()
 
 
