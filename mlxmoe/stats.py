@@ -58,6 +58,9 @@ class Stats:
     # Of `expert_hits`, those that cost no read. One that was read ahead for its use is a hit, but not among these.
     resident_hits: int = 0
 
+    disk_cached_tokens: int = 0  # of `cached_tokens`, those that were read from the disk cache
+    prefix_bytes: int = 0  # of `kv_bytes`, what is kept for later prompts
+
 
 @dataclass(frozen=True)
 class Chunk:

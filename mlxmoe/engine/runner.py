@@ -43,7 +43,7 @@ class Output:
 class ModelRunner:
     def __init__(self, model: LoadedModel) -> None:
         self.model, self.vocabulary, self._manager = model, model.survey.anatomy.vocabulary, model.manager
-        self.kv = KVCacheManager(model.make_cache, lambda: model.manager.plan, model.survey.options.conversations)
+        self.kv = KVCacheManager(model.make_cache, lambda: model.manager.plan, model.survey.options.conversations or 1)
         self._submitter, self._steps = Submitter(model.survey), 0
 
     @property
