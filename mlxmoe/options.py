@@ -1,6 +1,7 @@
 """The options of loading and of generating. Each is declared once, with its check, its flag and its range."""
 
 import difflib
+import json
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ from mlxmoe.sizes import parse_size
 from mlxmoe.template_file import read_template
 
 PROMPT_FORMATS = ("chatml", "gemma", "gemma4", "glmv", "granite", "llama", "llama3", "mistral")
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 MOST_BIAS = 1e30  # more would overflow float32 on its way to a probability
 
 
@@ -104,12 +106,52 @@ def _prompt_format(name: str, given: Any) -> str | Path:
     return path
 
 
+def _plain_json(name: str, given: Any) -> Any:
+    """A copy, so that the caller cannot change it under a reply."""
+    try:
+        text = json.dumps(given, allow_nan=False, ensure_ascii=False)
+        text.encode()
+        return json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} must hold only what JSON can: {error}.") from None
+
+
+def _json_schema(name: str, given: Any) -> Any:
+    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    if not isinstance(schema, Mapping):
+        raise OptionError(f"{name} must be a dictionary or a pydantic class, not {given!r:.80}.")
+    return _plain_json(name, dict(schema))
+
+
+def _tools(name: str, given: Any) -> Any:
+    """They keep their form and their order, since templates print them."""
+    if not isinstance(given, list | tuple):
+        raise OptionError(f"{name} must be a list, not {given!r:.80}.")
+    tools, seen = _plain_json(name, given), set()
+    for tool in tools:
+        function = tool.get("function") if isinstance(tool, dict) and tool.get("type") == "function" else None
+        called = function.get("name") if isinstance(function, dict) else None
+        if not (function and called and isinstance(called, str) and isinstance(function.get("parameters") or {}, dict)):
+            example = '{"type": "function", "function": {"name": "...", "parameters": {...}}}'
+            raise OptionError(f"Each of {name} must be like {example}, unlike {tool!r:.80}.")
+        if called in seen:
+            raise OptionError(f"Two of the {name} are named {called!r:.80}. Rename one.")
+        seen.add(called)
+    return tools
+
+
 _BITS, _SIZE, _SHARE, _DENSITY = _one_of(2, 3, 4, 5, 6, 8), Rule(parse_size), _number(most=1), _number(0, 1, zero=False)
 _SWITCH = _such_that(lambda value: isinstance(value, bool), "True or False", bool)
 _FUNCTION = _such_that(callable, "a function")
 _FOLDER = _such_that(lambda value: isinstance(value, str | os.PathLike) and value != "", "a folder's path")
 _TEXT = _such_that(lambda value: isinstance(value, str), "text")
 _DICTIONARY = _such_that(lambda value: isinstance(value, Mapping), "a dictionary", dict)
+_TEXTS = _such_that(
+    lambda all_: isinstance(all_, list | tuple) and all_ and all(isinstance(each, str) for each in all_),
+    "a list of one or more strings",
+    list,
+    keep=list,
+)
 _EVENT = _such_that(lambda value: hasattr(value, "is_set"), "a threading.Event")
 _FUNCTIONS = _such_that(
     lambda all_: isinstance(all_, Sequence) and all(map(callable, all_)), "a list of functions", keep=list
@@ -217,12 +259,27 @@ class GenerationOptions(Options):
         None, Rule(_prompt_format), f"FORMAT: instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file"
     )
     template_args: Mapping[str, Any] = _option({}, _DICTIONARY, "JSON: for the chat template", "--chat-template-config")
+    continue_final_message: bool = _option(False, _SWITCH)
+    json_schema: Any = _option(None, Rule(_json_schema, dict), "JSON: the answer fits this schema; @FILE reads it")
+    regex: str | None = _option(None, _TEXT, "PATTERN: the answer matches this")
+    choices: Sequence[str] | None = _option(None, _TEXTS, "TEXT: the answer is one of these; repeat it for each")
+    grammar: str | None = _option(None, _TEXT, "TEXT: the answer follows this Lark or GBNF grammar; @FILE reads it")
+    tools: Sequence[Mapping[str, Any]] = _option((), Rule(_tools))
+    tool_choice: str = _option("auto", _TEXT)
+    parallel_tool_calls: bool = _option(True, _SWITCH)
     on_progress: Report | None = _option(None, _FUNCTION)
     cancel: threading.Event | None = _option(None, _EVENT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_number("min_tokens", self.min_tokens, 0, self.max_tokens or math.inf)
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise OptionError(f"Give only one of {' and '.join(given)}.")
+        names = [tool["function"]["name"] for tool in self.tools]
+        if self.tool_choice not in ("auto", "none", *(("required", *names) if names else ())):
+            raise OptionError(
+                f"tool_choice must be auto, none, or with tools, required or a name, not {self.tool_choice!r:.80}."
+            )
 
     @property
     def is_greedy(self) -> bool:

@@ -1,7 +1,8 @@
 """The plain values that a model hands out. They are immutable, so any thread may keep them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal, Self
 
 
@@ -63,10 +64,19 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call; or in a chunk, a piece of one, where only the first piece has the name."""
+
+    index: int  # among the reply's calls
+    name: str
+    arguments: str  # JSON text; in a chunk, the next piece of it
+
+
+@dataclass(frozen=True)
 class Chunk:
     """One generated token. `text` is what can be shown now, and may be empty.
 
-    `reasoning` and `answer` are the same stream sorted in two, without the tags that part them.
+    `reasoning`, `answer` and `tool_calls` are the same stream sorted in three, without the markers that part them.
     """
 
     text: str
@@ -80,6 +90,7 @@ class Chunk:
     # With the logprobs option: the token's, and the likeliest tokens with theirs, before any penalty or temperature.
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,10 +103,23 @@ class Completion:
     top_logprobs: list[tuple[tuple[int, float], ...]] | None
     finish_reason: Literal["stop", "length"] | None
     stats: Stats
+    reasoning: str = ""
+    answer: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], stats: Stats) -> Self:
         logprobs = [chunk.logprob for chunk in chunks if chunk.logprob is not None] or None
         top = [chunk.top_logprobs for chunk in chunks] if logprobs else None
         text, tokens = "".join(chunk.text for chunk in chunks), [chunk.token for chunk in chunks]
-        return cls(text, tokens, logprobs, top, chunks[-1].finish_reason if chunks else None, stats)
+        turn = next((place for place, chunk in enumerate(chunks) if chunk.answer_was_reasoning), 0)
+        reasoning = "".join([*(chunk.answer for chunk in chunks[:turn]), *(chunk.reasoning for chunk in chunks)])
+        answer, reason = "".join(chunk.answer for chunk in chunks[turn:]), chunks[-1].finish_reason if chunks else None
+        calls = join_calls([piece for chunk in chunks for piece in chunk.tool_calls])
+        return cls(text, tokens, logprobs, top, reason, stats, reasoning, answer, calls)
+
+
+def join_calls(pieces: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
+    """One for each index. A call's pieces are never mixed with another's."""
+    calls = [list(group) for _, group in groupby(pieces, lambda piece: piece.index)]
+    return tuple(replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in calls)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.options import GenerationOptions
-from mlxmoe.stats import Chunk, Stats
+from mlxmoe.stats import Chunk, Stats, ToolCall
 from mlxmoe.text.detokenizer import CONTEXT, Detokenizer, StopStrings, decode
 from mlxmoe.text.prompts import Prompt
 from mlxmoe.text.reasoning import ReasoningSplitter
+from mlxmoe.text.tool_calls import CallSplitter
 
 
 class OutputProcessor:
@@ -20,6 +21,8 @@ class OutputProcessor:
         self._ends, self._least, self._limit = ends, options.min_tokens, limit
         self._detokenizer = Detokenizer(tokenizer, prompt.tokens)
         self._stops = StopStrings([*prompt.stops, *(stop for stop in options.stop if isinstance(stop, str))])
+        self._calls = prompt.tool_syntax and CallSplitter(prompt.tool_syntax, list(map(dict, options.tools)))
+        self._called, self._allows_many = 0, options.parallel_tool_calls
         self._reasoning = ReasoningSplitter(
             decode(tokenizer, prompt.tokens[-CONTEXT:]), tokenizer.think_start, tokenizer.think_end
         )
@@ -38,6 +41,13 @@ class OutputProcessor:
             text += self._stops.flush() + (self._detokenizer.flush() if token in self._ends or not stopped else "")
         parts = self._reasoning.add(text, is_last=reason is not None)
         chunk = Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
+        if self._calls:
+            answer, found = self._calls.add(parts.answer, is_last=reason is not None)
+            if found and not self._allows_many:
+                found, reason = found[:1], "stop"
+            calls = tuple(ToolCall(index, **call) for index, call in enumerate(found, self._called))
+            self._called += len(calls)
+            chunk = replace(chunk, answer=answer, tool_calls=calls, finish_reason=reason)
         if scores is None:
             return chunk
         logprob, likeliest, logprobs = (part.tolist() for part in scores)

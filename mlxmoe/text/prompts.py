@@ -1,15 +1,20 @@
 """Turns whatever was given as a prompt into token ids."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions, is_whole
+from mlxmoe.template_file import read_template
 from mlxmoe.text.chat_template import lay_out
+from mlxmoe.text.tool_calls import GRANITE, ToolSyntax, as_granite_wrote_it, tool_syntax
 
 Messages = Sequence[Mapping[str, Any]]
 PromptLike = str | Messages | Sequence[int]
@@ -29,6 +34,7 @@ class Prompt:
     settled: int
     stops: tuple[str, ...] = ()
     ends: tuple[int, ...] = ()  # the stops that are a token of their own
+    tool_syntax: ToolSyntax | None = None
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -97,12 +103,21 @@ def _conversation(given: Sequence[Any], options: GenerationOptions, tokenizer: T
         if messages[0]["role"] == "system":
             raise OptionError("The messages already begin with a system message. Leave out the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
+    chosen = options.prompt_format
+    template = read_template(chosen) if isinstance(chosen, Path) else "" if chosen else str(tokenizer.chat_template)
+    syntax = None
+    if options.tools and options.tool_choice != "none":
+        if not (syntax := tool_syntax(tokenizer, template, chosen is None)):
+            raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
+        options = replace(options, template_args={**options.template_args, "tools": options.tools})
+    if GRANITE.starts[0] in template and "tool_calls" not in template:
+        messages = list(map(as_granite_wrote_it, messages))
     layout = lay_out(messages, options, tokenizer)
     _check_length(max(layout.text, layout.history, key=len), tokenizer, most)
     tokens = _encode(layout.text, tokenizer)  # a template writes its own special tokens
     added = tokenizer.get_added_vocab() if layout.stops else {}
     ends = tuple(added[stop] for stop in layout.stops if stop in added)
-    return Prompt(tokens, common_length(tokens, _encode(layout.history, tokenizer)), layout.stops, ends)
+    return Prompt(tokens, common_length(tokens, _encode(layout.history, tokenizer)), layout.stops, ends, syntax)
 
 
 def _message(given: Any) -> dict[str, Any]:
@@ -111,4 +126,9 @@ def _message(given: Any) -> dict[str, Any]:
         message["content"] = ""  # many templates join it to other text without looking
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise OptionError(f"Each message needs a role and a content, both text, unlike {given!r:.80}.")
+    if message.get("tool_calls"):
+        message["tool_calls"] = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
+        for call in message["tool_calls"]:
+            with suppress(ValueError, TypeError):
+                call["function"]["arguments"] = json.loads(call["function"].get("arguments") or "{}")
     return message
