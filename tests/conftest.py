@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import sys
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.support.metal_shim import Shim
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # for mlx-lm as the reference, which may run before we do
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs, and their children, ignore it
 if mx.default_device() == mx.cpu:
     mx.disable_compile()  # there it runs a C++ compiler, for seconds, on each new function
 

@@ -22,7 +22,7 @@ def is_offset_norm(config: Config, name: str) -> bool:
 
 def correct(model: nn.Module, config: Config) -> None:
     _apply_rope_scaling(model, config)
-    _complete_yarn(model, config.get("text_config") or config)
+    _complete_yarn(model, text if isinstance(text := config.get("text_config"), dict) and text else config)
     if config["model_type"] == "qwen2_moe":
         _apply_norm_topk_prob(model, config)
 

@@ -2,7 +2,6 @@ import json
 import signal
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 
@@ -112,8 +111,7 @@ def test_ending_early_is_quiet(olmoe, ending):
     line, env = command(
         "generate", "--model", olmoe, "-p", "Hi", "--min-tokens", 2000, "--backend", "mlx"
     )  # the slower
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
-    with subprocess.Popen(line, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed) as process:
+    with subprocess.Popen(line, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         if ending == "interrupt":
             process.send_signal(signal.SIGINT)

@@ -1,4 +1,5 @@
 import json
+import operator
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -91,6 +92,8 @@ class Machine:
     def __init__(self, seed, gains, spoilers=()):
         self.now, self._changes, self._rng, self._gains, self._spoilers = 0.0, {}, random.Random(seed), gains, spoilers
         self.tokenizer = SimpleNamespace(encode=lambda _: list(range(100)))
+        runner, thread = SimpleNamespace(reconfigure=self._reconfigure), SimpleNamespace(call=operator.call)
+        self._engine = SimpleNamespace(runner=runner, thread=thread)
 
     def _reconfigure(self, changes):
         self._changes = changes

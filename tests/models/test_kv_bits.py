@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.utils import load_model
-from tests.generation.test_prefix_reuse import SetAfter, fresh_reply, reply
 
 import mlxmoe
 from mlxmoe import machine
+from tests.engine.test_prefix_reuse import SetAfter, fresh_reply, reply
 from tests.support import tiny
 from tests.support.running import every_backend, needs_native, refuses
 

@@ -114,7 +114,7 @@ def test_the_newest_types_are_read_in_place_and_their_copies_still_open(tmp_path
     for experts in ("mapped", "streamed"):
         tiny.assert_close(logits_from(path, experts=experts), expected, 1e-3)
     assert not (home / "models").exists()
-    assert main(["convert", "--model", str(path), str(tmp_path / "copy")]) == 0
+    assert main(["convert", str(path), str(tmp_path / "copy")]) == 0
     assert np.median(np.abs(logits_from(tmp_path / "copy") - expected).max(axis=1)) < 0.03 * np.abs(expected).max()
 
 
