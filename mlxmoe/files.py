@@ -1,7 +1,7 @@
 """Our own files and the user's text: where they are kept, how they are read, and how they are written."""
 
-import codecs
 import errno
+import json
 import os
 import sys
 import threading
@@ -12,15 +12,6 @@ import platformdirs
 
 from mlxmoe.errors import StorageError
 from mlxmoe.sizes import format_size
-
-# UTF-32's marks come first, because one begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def cache_folder(name: str) -> Path:
@@ -45,17 +36,17 @@ def read_text(path: str | Path | None, most: int, keeps_bad_bytes: bool = False)
 
 
 def decode_text(data: bytes, keeps_bad_bytes: bool = False) -> str:
-    """Honour a byte-order mark and make line ends plain. Raises `ValueError`, saying why, if this is not text.
+    """UTF-8, UTF-16 or UTF-32, with plain line ends. Raises `ValueError`, saying why, if this is not text.
 
     Bad bytes that are kept become lone surrogates, so that only the lines that have them need be refused.
     """
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
     try:
-        text = data.decode(encoding, "surrogateescape" if keeps_bad_bytes else "strict")
+        text = data.decode(json.detect_encoding(data), "surrogateescape" if keeps_bad_bytes else "strict")
     except UnicodeDecodeError as error:
-        if b"\0" not in data:
-            raise ValueError(f"it is not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8") from None
-        text = "\0"
+        if b"\0" in data:
+            raise ValueError("it is a binary file, not text") from None
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ValueError(f"line {line} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it is a binary file, not text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
