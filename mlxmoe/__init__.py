@@ -13,6 +13,8 @@ from mlxmoe.errors import ContextError, Error
 
 if TYPE_CHECKING:
     from mlxmoe.api import batch_generate, describe, generate, load, load_tokenizer, stream_generate
+    from mlxmoe.bench.recommendations import Recommendation, recommend
+    from mlxmoe.files import decode_text
     from mlxmoe.formats.library import LocalModel, list_models
     from mlxmoe.model import Model
     from mlxmoe.models.description import Description
@@ -35,14 +37,17 @@ __all__ = [
     "LocalModel",
     "Model",
     "Progress",
+    "Recommendation",
     "Stats",
     "batch_generate",
     "check_options",
+    "decode_text",
     "describe",
     "generate",
     "list_models",
     "load",
     "load_tokenizer",
+    "recommend",
     "stream_generate",
 ]
 
@@ -53,16 +58,20 @@ _HOMES = {  # of those that are not in `api`
     "LocalModel": "formats.library",
     "Model": "model",
     "Progress": "progress",
+    "Recommendation": "bench.recommendations",
     "Stats": "stats",
     "check_options": "options",
+    "decode_text": "files",
     "list_models": "formats.library",
+    "recommend": "bench.recommendations",
 }
+_WITHOUT_MLX_LM = ("files", "options", "progress", "stats")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mlxmoe' has no attribute {name!r}")
-    if (home := _HOMES.get(name, "api")) not in ("options", "progress", "stats") and "mlx_lm" not in sys.modules:
+    if (home := _HOMES.get(name, "api")) not in _WITHOUT_MLX_LM and "mlx_lm" not in sys.modules:
         _import_mlx_lm()
     return getattr(import_module(f"mlxmoe.{home}"), name)
 

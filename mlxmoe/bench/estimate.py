@@ -23,9 +23,22 @@ def estimate(model: Description, threads: int | None) -> Estimate:
     memory = bandwidth.memory_speed(model.backend, threads)
     disk = bandwidth.disk_speed([Path(name) for name in model.files]) if model.experts else None
     cache = model.cache_bytes if model.placement == "streamed" else int(EXAMPLE_CACHE * model.expert_bytes)
-    compute_s = model.active_bytes / (SHARE_REACHED * memory)
+    mapped = tokens_per_second(model.active_bytes, memory)
     if disk is None:
-        return Estimate(memory, None, 1 / compute_s, None, cache)
-    # As if routing were even and nothing were read ahead: real models do somewhat better.
-    missed = model.active_expert_bytes * (1 - cache / model.expert_bytes)
-    return Estimate(memory, disk, 1 / compute_s, 1 / (compute_s + missed / disk), cache)
+        return Estimate(memory, None, mapped, None, cache)
+    missed = missed_bytes(model.active_expert_bytes, model.expert_bytes, cache)
+    return Estimate(memory, disk, mapped, tokens_per_second(model.active_bytes, memory, missed / disk), cache)
+
+
+def missed_bytes(active_expert_bytes: int, expert_bytes: int, cache_bytes: int) -> float:
+    """What a token reads from disk, if routing were even and nothing were read ahead. Real models do better."""
+    return active_expert_bytes * (1 - cache_bytes / expert_bytes)
+
+
+def tokens_per_second(active_bytes: int, memory_bytes_s: float, disk_seconds: float = 0) -> float:
+    return 1 / (active_bytes / (SHARE_REACHED * memory_bytes_s) + disk_seconds)
+
+
+def rough(speed: float) -> str:
+    """Two digits are all that an estimate deserves."""
+    return f"{float(f'{speed:.2g}'):,g}"

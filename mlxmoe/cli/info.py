@@ -53,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _speed_rows(found: "mlxmoe.Description", speed: "Estimate") -> Iterator[tuple[str, str]]:
+    from mlxmoe.bench.estimate import rough
+
     disk = f", disk {format_size(speed.disk_bytes_s)}/s" if speed.disk_bytes_s else ""
     yield (
         "measured",
@@ -61,14 +63,10 @@ def _speed_rows(found: "mlxmoe.Description", speed: "Estimate") -> Iterator[tupl
     fits = found.shared_bytes + found.expert_bytes <= found.available_bytes
     # The estimate counts bytes, but decoding a trellis takes longer than reading it.
     about = "well under" if any("EXL3" in name for name in found.encodings) else "about"
-    yield "estimated speed", f"{about} {_rough(speed.mapped_tok_s)} tok/s mapped{'' if fits else ', if it fitted'}"
+    yield "estimated speed", f"{about} {rough(speed.mapped_tok_s)} tok/s mapped{'' if fits else ', if it fitted'}"
     if speed.streamed_tok_s:
         cache = format_size(speed.streamed_cache_bytes)
-        yield "estimated speed", f"{about} {_rough(speed.streamed_tok_s)} tok/s streamed through a cache of {cache}"
-
-
-def _rough(number: float) -> str:
-    return f"{float(f'{number:.2g}'):,g}"
+        yield "estimated speed", f"{about} {rough(speed.streamed_tok_s)} tok/s streamed through a cache of {cache}"
 
 
 def _count(parameters: int) -> str:

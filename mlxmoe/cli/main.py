@@ -12,7 +12,10 @@ from typing import NoReturn
 
 import mlxmoe
 
-COMMANDS = ("generate", "serve", "convert", "info", "models", "doctor", "bench", "tune", "perplexity", "train-routers")
+COMMANDS = (
+    "generate", "serve", "recommend", "models", "info", "convert",
+    "doctor", "bench", "tune", "perplexity", "train-routers",
+)  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
