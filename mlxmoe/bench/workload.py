@@ -1,6 +1,5 @@
 """What every engine is asked to do, and what it hands back."""
 
-import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,20 +36,3 @@ def medians(samples: Sequence[Sample]) -> Sample:
     names = [name for name, value in samples[0].items() if name != "round" and not isinstance(value, str)]
     middle = {name: statistics.median(sample[name] for sample in samples if name in sample) for name in names}
     return middle | {"peak_memory_bytes": max(sample["peak_memory_bytes"] for sample in samples)}
-
-
-def parse_prompts(text: str, is_json: bool = False) -> dict[str, str]:
-    """A JSON list, a JSON object by name, or a prompt on each line. Raises `ValueError`, saying why."""
-    given: Any = [line.strip() for line in text.splitlines() if line.strip()]
-    try:
-        given = parsed if isinstance(parsed := json.loads(text), list | dict) else given
-    except (ValueError, RecursionError) as error:
-        if is_json or "".join(text.split()).startswith(('["', '{"', "[{")):
-            raise ValueError(f"its JSON is damaged: {error}") from None
-    prompts = given if isinstance(given, dict) else {f"prompt {n}": prompt for n, prompt in enumerate(given, 1)}
-    if not prompts:
-        raise ValueError("it has none")
-    for name, prompt in prompts.items():
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise ValueError(f"{name!r:.40} is {prompt!r:.40}, where text is needed")
-    return prompts

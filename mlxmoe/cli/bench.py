@@ -6,8 +6,9 @@ import sys
 from typing import Any
 
 from mlxmoe.bench.texts import PROMPTS
-from mlxmoe.bench.workload import Workload, parse_prompts
+from mlxmoe.bench.workload import Workload
 from mlxmoe.cli import flags
+from mlxmoe.cli.prompt_files import named_texts
 from mlxmoe.errors import OptionError
 from mlxmoe.options import check_options, whole_number
 from mlxmoe.progress import TerminalReport
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "decodes that many random sequences together; --llama-bench must then name llama-batched-bench."
     )
     work = parser.add_mutually_exclusive_group()
-    work.add_argument("--prompts", metavar="FILE", help="one on each line, or a JSON list (default: four of our own)")
+    work.add_argument("--prompts", metavar="FILE", help="lines, JSON, JSON Lines or CSV (default: four of our own)")
     work.add_argument(
         "--random",
         type=int,
@@ -58,11 +59,7 @@ def _workload(arguments: argparse.Namespace) -> Workload:
         raise OptionError("--depth needs --random. To reply after a long context, give a long prompt with --prompts.")
     if arguments.prompts is None:
         return Workload(max_tokens, PROMPTS, rounds=rounds)
-    text, is_json = flags.read_text(arguments.prompts, "the prompts"), arguments.prompts.lower().endswith(".json")
-    try:
-        return Workload(max_tokens, parse_prompts(text, is_json), rounds=rounds)
-    except ValueError as error:
-        raise OptionError(f"Cannot read the prompts from {arguments.prompts}: {error}.") from None
+    return Workload(max_tokens, named_texts(arguments.prompts), rounds=rounds)
 
 
 def _configurations(given: dict[str, Any]) -> dict[str, dict[str, Any]]:

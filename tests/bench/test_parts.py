@@ -9,26 +9,9 @@ import mlxmoe
 from mlxmoe.bench import bandwidth, page_cache
 from mlxmoe.bench.child import in_child
 from mlxmoe.bench.hardware import published_bandwidth
-from mlxmoe.bench.workload import parse_prompts
 from mlxmoe.sizes import parse_size
 from tests.support import tiny
 from tests.support.running import refuses
-
-
-@pytest.mark.parametrize("text", ["[x] one\n\n two \n", '[\n "[x] one",\n "two"\n]'])
-def test_prompts_are_lines_or_json(text):
-    assert parse_prompts(text) == {"prompt 1": "[x] one", "prompt 2": "two"}
-
-
-@pytest.mark.parametrize(("text", "cause"), [(" \n", "none"), ('[\n "a",\n "b"', "damaged"), ('["a", 3]', "prompt 2")])
-def test_bad_prompts_are_not_taken_for_lines(text, cause):
-    with pytest.raises(ValueError, match=cause):
-        parse_prompts(text)
-
-
-def test_a_json_file_is_never_read_as_lines():
-    with pytest.raises(ValueError, match="damaged"):
-        parse_prompts('// mine\n["a"]', is_json=True)
 
 
 def test_a_childs_failure_is_one_line():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mlxmoe
-from mlxmoe.cli.prompt_files import read_prompts
+from mlxmoe.cli.prompt_files import named_texts, read_prompts
 from tests.support.running import refuses
 
 PROMPTS = ["the quick, brown fox", 'a "lazy" dog; naïve', "seven"]
@@ -23,24 +23,101 @@ def saved(tmp_path, name, text, encoding="utf-8"):
         ("p.JSON", json.dumps(PROMPTS, indent=2).splitlines()),
         ("p.csv", ['"the quick, brown fox"', '"a ""lazy"" dog; naïve"', "seven"]),
         ("p.csv", ["n; Prompt ;", "1;the quick, brown fox;", ";;", '2;"a ""lazy"" dog; naïve";', "3;seven;"]),
+        (
+            "p.csv",
+            ["sep=;", "My prompts;", ";", "n;prompt", "1;the quick, brown fox", '2;"a ""lazy"" dog; naïve"', "3;seven"],
+        ),
+        ("p.csv", ["My prompts", "Prompts", "the quick, brown fox", '"a ""lazy"" dog; naïve"', "Prompts", "seven"]),
+        ("p.csv", ["the quick, brown fox", '"a ""lazy"" dog; naïve"', "seven"]),
+        ("p.csv", [',"the quick, brown fox",', ',"a ""lazy"" dog; naïve",', ",,", ",seven,"]),
+        ("p.csv", ["n, prompt", '1, "the quick, brown fox"', '2, "a ""lazy"" dog; naïve"', "3, seven"]),
+        ("p.txt", ["Sheet 1\t", "n\tprompt", "1\tthe quick, brown fox", '2\t"a ""lazy"" dog; naïve"', "3\tseven"]),
+        ("p", [json.dumps(PROMPTS)]),
+        ("p.txt", json.dumps(dict(zip("abc", PROMPTS, strict=True)), indent=2).splitlines()),
+        ("p.json", [json.dumps({"prompts": PROMPTS})]),
         ("p.tsv", ["PROMPT\tn", *(f"{prompt}\t1" for prompt in PROMPTS)]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:What is above")
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, lines):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le"):
         for ending, last in (("\n", ""), ("\r\n", "\r\n"), ("\r", "\r"), ("\r\n\r\n", "\r\n \r\n")):
-            values = [entry.value for entry in read_prompts(saved(tmp_path, name, ending.join(lines) + last, encoding))]
+            path = saved(tmp_path, name, ending.join(lines) + last, encoding)
+            values = [entry.value for entry in read_prompts(path)]
             assert [value["prompt"] if isinstance(value, dict) else value for value in values] == PROMPTS
+            assert list(named_texts(path).values()) == PROMPTS
 
 
-def test_files_with_no_prompts_to_be_found(tmp_path):
-    for name, text, message in [
+@pytest.mark.parametrize(
+    "lines",
+    [["[x] one", "two"], ["Define cue, prompt, signal", "two"], ["one", "prompt", "two"], ['{"a": 1} is what?', '"b']],
+)
+def test_plain_lines_stay_as_they_are(tmp_path, lines):
+    assert [entry.value for entry in read_prompts(saved(tmp_path, "p.txt", "\n".join(lines)))] == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
         ("a", "\n \n", "no prompts"),
-        ("a.csv", "a,b;c\td\n", "Head their"),
+        ("a.csv", "id,prompt\n", "no prompts"),
         ("b", "\0", "binary"),
-    ]:
-        with refuses(message):
-            read_prompts(saved(tmp_path, name, text))
+        ("a.xlsx", "PK", "export it as CSV"),
+        ("a.txt", "{\\rtf1\\ansi one\\\ntwo}", "Make Plain Text"),
+        ("a.csv", "a,b;c\td\n", "Head their"),
+        ("a.csv", "Title\nid,question\n1,why\n2,how\n", "line 2 has several columns"),
+        ("a.csv", "id, question\n1, why\n", "line 1 has several columns"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1 heads 2 columns"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,c\n', "line 3: It has a stray quote"),
+        ("a.csv", 'id,prompt\n1,"say "hi" and\nthen, stop"\n', "line 2: It has a stray quote"),
+        ("a", '[\n "a",\n "b"', "line 3: It is not valid JSON"),
+        ("a.json", '[\n "a"\n "b"\n]', "line 3: It is not valid JSON"),
+        ("a.txt", "[“a”, “b”]", "line 1: .* curly quotes"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, text, message):
+    with refuses(message):
+        read_prompts(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding", "problem"),
+    [
+        ("p.csv", 'id,prompt\n1,a\n2,"Hamlet" is by whom?\n3,c', "utf-8", "stray quote"),
+        ("p.csv", "id,prompt\n1,a\n2,b,b\n3,c", "utf-8", "more cells"),
+        ("p.csv", "id,prompt\n1,a\n2,naïve\n3,c", "mac-roman", "CSV UTF-8"),
+        ("p.jsonl", '\n"a"\n{“prompt”: “b”}\n"c"', "utf-8", "curly quotes"),
+    ],
+)
+def test_a_bad_row_costs_only_itself_but_refuses_a_benchmark(tmp_path, name, text, encoding, problem):
+    first, bad, last = read_prompts(path := saved(tmp_path, name, text, encoding))
+    assert [(each.line, each.value) for each in (first, bad, last)] == [(2, "a"), (3, None), (4, "c")]
+    assert problem in bad.problem
+    with refuses(f"line 3: .*{problem}"):
+        named_texts(path)
+
+
+def test_cells_may_be_long_span_lines_or_be_unquoted_between_tabs(tmp_path):
+    path = saved(tmp_path, "p.csv", f'Title\nid,prompt\n1,"a\n\nb"\n2,{"x" * 140_000}\n')
+    with pytest.warns(UserWarning, match="above the header, on line 2"):
+        assert [(entry.line, entry.value) for entry in read_prompts(path)] == [(3, "a\n\nb"), (6, "x" * 140_000)]
+    assert (
+        read_prompts(saved(tmp_path, "p.tsv", 'id\tprompt\n1\t"Hamlet" is by whom?'))[0].value == '"Hamlet" is by whom?'
+    )
+
+
+def test_a_benchmark_takes_only_text_and_names_it(tmp_path):
+    assert named_texts(saved(tmp_path, "p", '{"a": "one", "b": "two"}')) == {"a": "one", "b": "two"}
+    twice = '{"id": 1, "prompt": "one"}\n{"id": 1, "prompt": "two"}'
+    assert named_texts(saved(tmp_path, "p", twice)) == {"prompt 1": "one", "prompt 2": "two"}
+    for text in ('["a", 3]', '"a"\n{"prompt": "b", "seed": 1}'):
+        with refuses("line 2: A benchmark takes only a prompt's text"):
+            named_texts(saved(tmp_path, "p.json", text))
+
+
+def test_text_that_is_not_unicode_is_refused_with_its_line():
+    with pytest.raises(ValueError, match="line 3 is not UTF-8"):
+        mlxmoe.decode_text("a\r\rnaïve\r".encode("mac-roman"))
 
 
 def test_a_bad_line_costs_no_other_result(run, olmoe, model, tmp_path):
