@@ -13,7 +13,7 @@ from typing import NoReturn
 import mlxmoe
 
 COMMANDS = (
-    "generate", "serve", "recommend", "models", "info", "convert",
+    "generate", "serve", "recommend", "pull", "models", "rm", "info", "convert",
     "doctor", "bench", "tune", "perplexity", "train-routers",
 )  # fmt: skip
 
@@ -28,6 +28,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="mlxmoe", description="Runs Mixture-of-Experts language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlxmoe {mlxmoe.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("chat", help="Chat with a model in the terminal. It is the same as mlxmoe-chat.")
     for name in COMMANDS:
         module = import_module(f"mlxmoe.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
@@ -37,7 +38,17 @@ def make_parser() -> Parser:
     return parser
 
 
+def _chat(argv: Sequence[str]) -> int:
+    """Through its entry point, because the app depends on this package and not the other way round."""
+    from importlib.metadata import distribution
+
+    return int(distribution("mlxmoe").entry_points["mlxmoe-chat"].load()(argv))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["chat"]:
+        return _chat(argv[1:])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed

@@ -1,4 +1,4 @@
-"""List the models on this machine and our converted copies, or remove a copy."""
+"""List the models on this machine: downloads, converted copies, and those of LM Studio and Ollama."""
 
 import argparse
 import json
@@ -9,31 +9,47 @@ from pathlib import Path
 import mlxmoe
 from mlxmoe.sizes import format_size
 
+INDENT = " " * 24
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--remove", metavar="COPY", help="a converted copy, by the name or the path of its folder")
+    parser.add_argument("--remove", metavar="COPY", help="remove a converted copy without asking; see also `mlxmoe rm`")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.remove is not None:
-        from mlxmoe.formats.copies import remove_copy
+    from mlxmoe.formats import removal
 
-        removed = remove_copy(arguments.remove)
+    if arguments.remove is not None:
+        removed = removal.remove_copy(arguments.remove)
         if arguments.json:
             print(json.dumps({"removed": str(removed)}))
         else:
             print(f"Removed {removed}.", file=sys.stderr)
         return 0
-    models = mlxmoe.list_models()
+    found, disk_cache = mlxmoe.list_models(unusable=True), removal.disk_cache_size()
+    models, unusable = [each for each in found if not each.problem], [each for each in found if each.problem]
     if arguments.json:
-        print(json.dumps({"models": [asdict(model) for model in models]}))
+        lists = {"models": list(map(asdict, models)), "unusable": list(map(asdict, unusable))}
+        print(json.dumps(lists | {"disk_cache_bytes": disk_cache}))
         return 0
     for model in models:
-        print(f"{format_size(model.size_bytes):>8}  {model.origin:12}  {model.name}")
-        if model.origin == "mlxmoe":
-            print(f"{'':24}a converted copy: mlxmoe models --remove {Path(model.source).name}")
-        elif model.source != model.name:
-            print(f"{'':24}{model.source}")
+        _print(model)
     if not models:
-        print("No models were found. `mlxmoe generate Hello` downloads a small one.", file=sys.stderr)
+        print("No model here can be run. `mlxmoe recommend` lists some for this machine.", file=sys.stderr)
+    if unusable:
+        print("\nThese cannot be run:")
+    for model in unusable:
+        _print(model)
+    if disk_cache:
+        print(f"\n{format_size(disk_cache):>8}  of prompts are cached on disk. `mlxmoe rm --disk-cache` clears them.")
     return 0
+
+
+def _print(model: "mlxmoe.LocalModel") -> None:
+    from mlxmoe.formats import stores
+
+    print(f"{format_size(model.size_bytes):>8}  {model.origin:12}  {model.name}")
+    if model.problem:
+        print(INDENT + model.problem)
+    elif model.origin == stores.COPY and (record := stores.record_of(Path(model.source))):
+        print(f"{INDENT}{'a part' if record.get('partial') else 'a copy'} of {record.get('source')}, converted")

@@ -20,8 +20,9 @@ from mlxmoe.formats.folders import is_hidden
 from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.reader import is_gguf
 from mlxmoe.formats.recipe import Conversion, Recipe
-from mlxmoe.formats.source import RECORD, Source, local_path, locate, name_of, open_checkpoint
+from mlxmoe.formats.source import Source, copies_in_place_of, local_path, locate, name_of, open_checkpoint
 from mlxmoe.formats.storage import publish, staging
+from mlxmoe.formats.stores import RECORD, record_of
 from mlxmoe.formats.tensors import Stored
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.progress import Progress, Report
@@ -40,6 +41,8 @@ def prepare(
     dtype: str | None = None,
 ) -> Checkpoint:
     """The checkpoint to run: the source itself if it will do, and otherwise with a copy that is made once."""
+    if copy := surviving_copy(source, recipe):
+        return _open_copy(copy)
     location = locate(source, report, check)
     record = _record(source, location, recipe)
     whole = _cached_place(record)
@@ -56,11 +59,25 @@ def prepare(
         write = partial(write_weights, _held(checkpoint, conversion), conversion.encodings, title=title, report=report)
         _make_once(copy, location, record | {"partial": True}, write, report)
         return _with_partial_copy(checkpoint, conversion, copy)
-    return _whole_copy(source, location, recipe, checkpoint, conversion.encodings, report)
+    converted = _whole_copy(source, location, recipe, checkpoint, conversion.encodings, report)
+    if recipe != Recipe() and local_path(source) is None and location.is_dir():
+        report(Progress("note", f"The copy no longer needs the download, which `mlxmoe rm {record['source']}` frees."))
+    return converted
+
+
+def surviving_copy(source: Source, recipe: Recipe) -> Path | None:
+    """The copy that this recipe made of a download that is gone."""
+    for copy in copies_in_place_of(source):
+        record = record_of(copy)
+        if record.get("format_version") == FORMAT_VERSION and _widths(record) == _widths(asdict(recipe)):
+            return copy
+    return None
 
 
 def folder_for_mlx_lm(source: Source, recipe: Recipe, report: Report) -> Checkpoint:
     """A whole copy in the cache, even of a file that we could run as it is."""
+    if copy := surviving_copy(source, recipe):
+        return _open_copy(copy)
     checkpoint = open_checkpoint(location := locate(source, report))
     return _whole_copy(source, location, recipe, checkpoint, recipe.encodings(checkpoint, report), report)
 
@@ -116,17 +133,6 @@ def _with_partial_copy(checkpoint: Checkpoint, conversion: Conversion, copy: Pat
     return patched
 
 
-def remove_copy(name: str) -> Path:
-    """`name` is the path of a copy in the cache, or the name of its folder. Nothing else can be removed."""
-    copies = list(cache_folder("models").glob("[!.]*"))
-    copy = next((path for path in copies if name in (path.name, str(path), f"{path}/")), None)
-    if copy is None:
-        raise StorageError(f"{name} is not one of mlxmoe's converted copies. `mlxmoe models` lists them.")
-    with staging(copy, lambda: None) as staged:  # so that it goes at once, and never in part
-        copy.rename(staged / "removed")
-    return copy
-
-
 def convert(source: Source, destination: Path, recipe: Recipe, overwrite: bool, report: Report) -> None:
     destination = destination.resolve()
     _check_destination(destination, local_path(source), overwrite)
@@ -174,17 +180,17 @@ def _digest(value: object) -> str:
     return hashlib.sha256(os.fsencode(repr(value))).hexdigest()
 
 
+def _widths(record: Config) -> tuple[int | None, int | None]:
+    return record.get("bits"), record.get("expert_bits") or record.get("bits")
+
+
 def _cached_place(record: Config) -> Path:
-    widths = (record["bits"], record["expert_bits"] or record["bits"])
     name = re.sub(r"[^\w.-]+", "-", Path(record["source"]).name)[:60].lstrip(".")
-    return cache_folder("models") / f"{name}-{_digest((record['source'], *widths))[:12]}"
+    return cache_folder("models") / f"{name}-{_digest((record['source'], *_widths(record)))[:12]}"
 
 
 def _is_current(copy: Path, location: Path) -> bool:
-    try:
-        kept = read_json(copy / RECORD)
-    except CheckpointError:
-        return False
+    kept = record_of(copy)
     # Earlier copies' fingerprints include macOS's ._NAME files.
     fingerprints = _fingerprint(location), _fingerprint(location, with_hidden=True)
     return kept.get("format_version") == FORMAT_VERSION and kept.get("fingerprint") in fingerprints

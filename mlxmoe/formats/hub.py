@@ -28,19 +28,18 @@ SMALL_FILES = (*tokenizer.FILES, "generation_config.json", safetensors.INDEX, "c
 
 
 def fetch_model(reference: Reference, check: Callable[[Path], object], report: Report) -> Path:
-    """The model's folder or file. One that is already here is used without asking the network.
+    """The folder or file of the revision's newest commit. Only what the cache lacks is fetched.
 
     Before any weight is fetched, `check` is given the model's outline, to refuse what cannot be run.
     """
-    if cached := _cached(reference, with_weights=True):
-        return cached
     model = _RemoteModel(reference, report)
     weights = model.weights()
-    with model.outline(weights) as location:
-        check(location)
-    name = f"{weights[0].name} from {reference.place}" if model.gguf_parts else reference.place
-    with _explained(reference):
-        download.fetch_weights(weights, name, report)
+    if not all(download.path_of(file).exists() for file in weights):
+        with model.outline(weights) as location:
+            check(location)
+        name = f"{weights[0].name} from {reference.place}" if model.gguf_parts else reference.place
+        with _explained(reference):
+            download.fetch_weights(weights, name, report)
     reference.remember(weights[0].commit)
     return model.folder or download.path_of(weights[0])
 
@@ -48,8 +47,8 @@ def fetch_model(reference: Reference, check: Callable[[Path], object], report: R
 @contextmanager
 def outline(reference: Reference, with_headers: bool, report: Report) -> Iterator[Path]:
     """The model; or, rather than download it, a stand-in whose weight files are headers followed by holes."""
-    if cached := _cached(reference, with_weights=with_headers):
-        yield cached
+    if found := cached(reference, with_weights=with_headers):
+        yield found
         return
     model = _RemoteModel(reference, report)
     if model.folder and not reference.snapshot():
@@ -58,7 +57,7 @@ def outline(reference: Reference, with_headers: bool, report: Report) -> Iterato
         yield location
 
 
-def _cached(reference: Reference, with_weights: bool) -> Path | None:
+def cached(reference: Reference, with_weights: bool = True) -> Path | None:
     """The model's folder or file, if all of it is here."""
     folder = reference.snapshot()
     if folder is None:
@@ -142,6 +141,7 @@ class _RemoteModel:
 @contextmanager
 def _explained(reference: Reference) -> Iterator[None]:
     repo, place = reference.repo, reference.place
+    state = "cannot be updated" if cached(reference) else "is not downloaded"
     try:
         yield
     except errors.GatedRepoError:
@@ -154,7 +154,7 @@ def _explained(reference: Reference) -> Iterator[None]:
             f"They are listed at https://huggingface.co/{repo}/tree/main."
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise DownloadError(f"{place} is not downloaded, and the network is off: unset HF_HUB_OFFLINE.") from None
+        raise DownloadError(f"{place} {state}, and the network is off: unset HF_HUB_OFFLINE.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403, 404):
@@ -169,7 +169,7 @@ def _explained(reference: Reference) -> Iterator[None]:
         raise CheckpointError(f"{place} is neither a path here nor a valid Hub id.") from None
     except (httpx2.HTTPError, json.JSONDecodeError) as error:  # a Wi-Fi's sign-in page answers with HTML
         raise DownloadError(
-            f"{place} is not on this machine, and the Hub cannot be reached ({str(error) or type(error).__name__}). "
+            f"{place} {state}, and the Hub cannot be reached ({str(error) or type(error).__name__}). "
             "Check the network connection and try again; a download resumes where it stopped."
         ) from None
     except OSError as error:

@@ -32,7 +32,7 @@ def open_folder(location: Path, has_data: bool = True) -> Checkpoint:
     config = read_config(folder)
     check_quantization(config)
     model = build_skeleton(config)
-    files = _weight_files(location, folder)
+    files = weight_files(location, folder)
 
     regions: dict[str, Region] = {}
     for path in files:
@@ -67,7 +67,7 @@ def open_folder(location: Path, has_data: bool = True) -> Checkpoint:
     )
 
 
-def _weight_files(location: Path, folder: Path) -> list[Path]:
+def weight_files(location: Path, folder: Path) -> list[Path]:
     names = shard_names(folder)
     if location.is_file() and location.name not in names:
         return [location]

@@ -1,130 +1,127 @@
-"""Finds the models that are already on this machine. Other programs' folders are only read."""
+"""Lists the models that are already on this machine, and says which of them can run."""
 
 import os
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from mlxmoe.architectures.skeleton import model_classes
-from mlxmoe.errors import Error
-from mlxmoe.files import cache_folder
-from mlxmoe.formats import folders, huggingface, ollama
-from mlxmoe.formats.config import read_config, read_json
+from mlxmoe.errors import CheckpointError, Error
+from mlxmoe.formats import folders, hub, huggingface, ollama, stores
+from mlxmoe.formats.config import read_config
+from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.reader import architecture_of, is_gguf, read_container
-from mlxmoe.formats.gguf.variants import models_among
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.reference import Reference, revisions_in, snapshot_in
-from mlxmoe.formats.source import RECORD
+from mlxmoe.formats.reference import Reference
+from mlxmoe.formats.stores import Entry
 
 
 @dataclass(frozen=True)
 class LocalModel:
-    name: str
-    source: str  # for `load`
+    name: str  # `load` takes it, or any part of it that no other name has
+    source: str  # a Hub id or a path
     origin: str  # "Hugging Face", "LM Studio", "Ollama", or "mlxmoe" for a converted copy
     size_bytes: int
+    problem: str | None = None  # why it cannot be run
 
 
-Candidate = Callable[[], LocalModel | None]
+def list_models(unusable: bool = False) -> list[LocalModel]:
+    """Those that are whole, and of a format and an architecture that we open. With `unusable`, the others too."""
+    found = (
+        LocalModel(entry.name, entry.source, entry.origin, size_of(files_of(entry)), problem_of(entry))
+        for entry in stores.entries()
+    )
+    return [model for model in found if unusable or not model.problem]
 
 
-def list_models() -> list[LocalModel]:
-    """Those that are whole, and of a format and an architecture that we open."""
-    found = []
-    for candidate in (*_converted(), *_hugging_face(), *_lm_studio(), *_ollama()):
-        try:
-            model = candidate()
-        except (Error, OSError):  # not a model, or not one of ours to explain
-            continue
-        if model:
-            found.append(model)
-    return found
+def find(name: str) -> Entry | None:
+    """The model that has this name, or the only one that has it in its name.
+
+    A Hub id is never taken for a part: owner/model must not open owner/model-base.
+    """
+    entries = stores.entries()
+    if (entry := stores.named(name, entries)) or Reference.parse(name) or name.startswith(("/", ".", "~")):
+        return entry
+    if len(matches := stores.containing(name, entries)) > 1:
+        matches = [entry for entry in matches if not problem_of(entry)] or matches
+    return stores.only(name, matches) if matches else None
 
 
-def _folder_model(folder: Path, name: str, origin: str, source: str | None = None) -> LocalModel | None:
+def files_of(entry: Entry) -> list[Path]:
+    """A copy's files, or another model's weights, as far as they are there."""
+    path, found = entry.path, list[Path]()
+    with suppress(Error, OSError):
+        if entry.origin == stores.OLLAMA:
+            found = ollama.blobs(path)
+        elif entry.origin == stores.COPY:
+            found = [path / name for name in folders.file_names(path)]
+        elif path.is_dir():
+            found = [*path.glob("[!.]*.safetensors"), *stores.unfinished_blobs(path)]
+        else:
+            found = [path.with_name(name) for name in part_names(path.name)]
+    return [file for file in found if os.path.lexists(file)]
+
+
+def size_of(files: list[Path]) -> int:
+    total = 0
+    for file in files:
+        with suppress(OSError):
+            total += file.stat().st_size
+    return total
+
+
+def problem_of(entry: Entry) -> str | None:
+    """What its config or its header shows."""
+    try:
+        _check(entry)
+    except Error as error:
+        return str(error)
+    except OSError as error:
+        return f"Cannot read {error.filename or entry.path}: {error.strerror}."
+    return None
+
+
+def is_unfinished(entry: Entry) -> bool:
+    """Whether it is a download that lacks files, of a model that we might run."""
+    if entry.reference is None or hub.cached(entry.reference):
+        return False
+    try:
+        if entry.path.is_dir() and entry.path.parent.name == "snapshots":
+            _check_config(entry.path)
+    except Error:
+        return False
+    return True
+
+
+def _check(entry: Entry) -> None:
+    record = stores.record_of(entry.path) if entry.origin == stores.COPY else {}
+    if record.get("partial"):
+        original = str(record.get("source"))
+        reference = Reference.parse(original)
+        if not (hub.cached(reference) if reference else os.path.exists(original)):  # noqa: PTH110 (Path's can raise)
+            raise CheckpointError(f"It holds only a part of {original}, which is gone.")
+        return
+    if is_unfinished(entry):
+        raise CheckpointError(f"Some of its files are missing. `mlxmoe pull {entry.name}` fetches them.")
+    if entry.path.is_dir():
+        _check_config(entry.path)
+        huggingface.weight_files(entry.path, entry.path)
+    else:
+        _check_gguf(ollama.model_file(entry.path) if entry.origin == stores.OLLAMA else entry.path)
+
+
+def _check_config(folder: Path) -> None:
     config = read_config(folder)
     folders.refuse_draft_head(config, folder)
+    huggingface.check_quantization(config)
     model_classes(config)
-    size = sum((folder / shard).stat().st_size for shard in huggingface.shard_names(folder))
-    return LocalModel(name, source or str(folder), origin, size) if size else None
 
 
-def _file_model(path: Path, name: str, origin: str, source: str | None = None) -> LocalModel | None:
+def _check_gguf(path: Path) -> None:
+    folders.refuse_broken_link(path)
     if not is_gguf(path):
-        return None
+        raise CheckpointError(f"{path} is not a GGUF file. Download it again.")
     container = read_container(path)
     architecture_of(Metadata(path, container.metadata))
-    size = sum(part.stat().st_size for part in container.files)
-    return LocalModel(name, source or str(path), origin, size) if container.tensors else None
-
-
-def _converted() -> Iterator[Candidate]:
-    def copy(folder: Path) -> LocalModel:
-        record = read_json(folder / RECORD)
-        size = sum((folder / name).stat().st_size for name in folders.file_names(folder))
-        recipe = Recipe(record.get("bits"), record.get("expert_bits"))
-        name = f"{record.get('source', folder.name)}, {'in part ' if record.get('partial') else ''}as {recipe}"
-        return LocalModel(name, str(folder), "mlxmoe", size)
-
-    for folder in sorted(cache_folder("models").glob("[!.]*")):
-        yield partial(copy, folder)
-
-
-def _models_in(folder: Path, depth: int) -> list[str]:
-    """The GGUF ones."""
-    with suppress(OSError):
-        return models_among(folders.file_names(folder, depth))
-    return []
-
-
-def _hugging_face() -> Iterator[Candidate]:
-    for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
-        repo, seen = folder.name.removeprefix("models--").replace("--", "/"), set()
-        for revision in revisions_in(folder):
-            snapshot, place = snapshot_in(folder, revision), Reference(repo, revision).place
-            if snapshot is None:
-                continue
-            # Revisions that differ only in such as a README share their weights, and are listed once.
-            if (weights := frozenset(map(os.path.realpath, snapshot.glob("*.safetensors")))) not in seen:
-                seen.add(weights)
-                yield partial(_folder_model, snapshot, place, "Hugging Face", place if "/" in repo else None)
-            for name in _models_in(snapshot, folders.MAX_DEPTH):
-                if (weights := frozenset([os.path.realpath(snapshot / name)])) not in seen:
-                    seen.add(weights)
-                    yield partial(_file_model, snapshot / name, f"{place}:{name}", "Hugging Face", f"{place}:{name}")
-
-
-def _lm_studio_roots() -> list[Path]:
-    """LM Studio's home can be moved, and its settings can put the models elsewhere again."""
-    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
-    with suppress(OSError, ValueError):
-        homes.append(Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
-    roots = [home / "models" for home in homes]
-    for home in homes:
-        with suppress(Error, ValueError, RuntimeError):
-            roots.append(Path(str(read_json(home / "settings.json").get("downloadsFolder"))).expanduser())
-    found = (root for root in roots if root.is_absolute() and os.path.isdir(root))  # noqa: PTH112 (Path's can raise)
-    return list({root.resolve(): root for root in found}.values())
-
-
-def _lm_studio() -> Iterator[Candidate]:
-    """A model is at OWNER/NAME, or a folder deeper."""
-    for root in _lm_studio_roots():
-        for folder in sorted([*root.glob("*/*/"), *root.glob("*/*/*/")]):
-            if not folders.is_hidden(place := os.path.relpath(folder, root)):
-                yield partial(_folder_model, folder, place, "LM Studio")
-                for name in _models_in(folder, depth=0):
-                    yield partial(_file_model, folder / name, f"{place}/{name}", "LM Studio")
-
-
-def _ollama() -> Iterator[Candidate]:
-    def model(manifest: Path) -> LocalModel | None:
-        return _file_model(ollama.model_file(manifest), ollama.name_of(manifest), "Ollama")
-
-    for manifest in ollama.manifests():
-        yield partial(model, manifest)
+    if not container.tensors:
+        raise CheckpointError(f"{path} holds no weights.")

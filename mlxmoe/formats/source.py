@@ -9,22 +9,21 @@ from pathlib import Path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.formats import folders, hub, huggingface, ollama, safetensors, tokenizer
+from mlxmoe.formats import folders, hub, huggingface, library, ollama, safetensors, stores, tokenizer
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import read_json
 from mlxmoe.formats.gguf import reader as gguf
 from mlxmoe.formats.gguf import variants
 from mlxmoe.formats.reference import Reference, snapshot_in
-from mlxmoe.progress import Report
+from mlxmoe.progress import Progress, Report
 
 Source = str | os.PathLike[str]
 
-RECORD = "mlxmoe.json"  # in each converted copy; docs/formats.md describes it
-
 
 def resolve(source: Source) -> Path | Reference:
+    """A path that exists comes first, then a name that `mlxmoe models` prints, a Hub id, and a part of a name."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise OptionError(f"The model must be a Hub id or a path, not {source!r}.")
+        raise OptionError(f"The model must be a Hub id or a path, or a name from `mlxmoe models`, not {source!r}.")
     source = _original(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
@@ -36,13 +35,26 @@ def resolve(source: Source) -> Path | Reference:
     folders.refuse_broken_link(path)
     if isinstance(source, str) and (reference := Reference.parse(source)):
         return reference
-    raise CheckpointError(f"{path} does not exist. Give a model's folder or file, or a Hub id such as owner/name.")
+    raise CheckpointError(
+        f"{path} does not exist. Give a name from `mlxmoe models`, a model's folder or file, "
+        "or a Hub id such as owner/name."
+    )
+
+
+def _entry_for(source: Source) -> stores.Entry | None:
+    if not isinstance(source, str) or os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
+        return None
+    if (reference := Reference.parse(source)) and hub.cached(reference):
+        return None
+    return library.find(source)
 
 
 def _original(source: Source) -> Source:
-    """A partial copy stands for the model that it is part of."""
-    with suppress(CheckpointError, ValueError):
-        record = read_json(Path(os.path.expanduser(source), RECORD))  # noqa: PTH111
+    """A name stands for its Hub id or its path, and a partial copy for the model that it is part of."""
+    if entry := _entry_for(source):
+        source = entry.source
+    with suppress(ValueError):
+        record = stores.record_of(Path(os.path.expanduser(source)))  # noqa: PTH111
         if record.get("partial") and isinstance(original := record.get("source"), str):
             return original
     return source
@@ -82,16 +94,28 @@ def name_of(source: Source) -> str:
     return str(path.resolve()) if (path := local_path(source)) else str(_original(source))
 
 
+def is_on_disk(source: Source) -> bool:
+    """Whether it can be opened without the network."""
+    return isinstance(found := resolve(source), Path) or hub.cached(found) is not None
+
+
 def locate(source: Source, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
-    """The model's folder or file. Before a download its headers are opened, and `check` may refuse it by them too."""
+    """The model's folder or file. One that is already here is used without asking the network."""
+    found, entry = resolve(source), _entry_for(source)
+    if entry and (entry.name != source or entry.origin != stores.HUB):
+        report(Progress("note", f"Using {entry.name}, from {entry.origin}."))
+    return found if isinstance(found, Path) else hub.cached(found) or pull(found, report, check)
+
+
+def pull(reference: Reference, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
+    """Download or update it. Its headers are opened first, and `check` may refuse it by them too."""
 
     def check_outline(location: Path) -> None:
         checkpoint = open_checkpoint(location, has_data=False)
         checkpoint.load_tokenizer()
         check(checkpoint)
 
-    found = resolve(source)
-    return found if isinstance(found, Path) else hub.fetch_model(found, check_outline, report)
+    return hub.fetch_model(reference, check_outline, report)
 
 
 def open_checkpoint(location: Path, has_data: bool = True) -> Checkpoint:
@@ -122,8 +146,20 @@ def peek(source: Source) -> Iterator[Callable[[], Checkpoint]]:
         yield partial(open_checkpoint, location, has_data=local_path(source) is not None)
 
 
+def copies_in_place_of(source: Source) -> list[Path]:
+    """If it is a download that is gone, the whole copies that were made of it."""
+    if not isinstance(reference := resolve(source), Reference) or hub.cached(reference):
+        return []
+    records = {folder: stores.record_of(folder) for folder in stores.copy_folders()}
+    return [
+        folder
+        for folder, record in records.items()
+        if not record.get("partial") and Reference.parse(str(record.get("source"))) == reference
+    ]
+
+
 def open_tokenizer(source: Source) -> TokenizerWrapper:
-    with _outline(source, with_headers=False) as location:
+    with _outline(next(iter(copies_in_place_of(source)), source), with_headers=False) as location:
         if gguf.is_gguf(location):
             found = gguf.load_tokenizer(location)
         else:

@@ -73,7 +73,7 @@ def test_a_converted_copy_is_found_and_not_made_again(home):
         tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(copy))
     assert not {"convert", "warning"} & {report.stage for report in reports}
     [entry] = [model for model in mlxmoe.list_models() if model.origin == "mlxmoe"]
-    assert (entry.name, entry.source) == ("acme/moe, as 4-bit experts and the rest at 8 bits", str(copy))
+    assert (entry.name, entry.source) == ("moe:8bit-4bit-experts", str(copy))
 
 
 def test_so_is_one_whose_fingerprint_covers_the_files_that_macos_leaves(home, moe):

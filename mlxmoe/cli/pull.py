@@ -1,0 +1,52 @@
+"""Download a model from the Hugging Face Hub, or update one."""
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from mlxmoe.errors import DownloadError
+from mlxmoe.progress import TerminalReport
+from mlxmoe.sizes import format_size
+
+if TYPE_CHECKING:
+    from mlxmoe.formats.reference import Reference
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODEL", help="a Hub id, or the name of a download")
+
+
+def _reference(name: str) -> "Reference":
+    from mlxmoe.formats import library, stores
+    from mlxmoe.formats.reference import Reference
+
+    if reference := Reference.parse(name):
+        return reference
+    if (entry := library.find(name)) is None:
+        raise DownloadError(f"{name} is not a Hub id such as owner/name. `mlxmoe recommend` lists some.")
+    if entry.reference:
+        return entry.reference
+    original = stores.record_of(entry.path).get("source", "its source") if entry.origin == stores.COPY else None
+    remedy = f"Pull {original}, of which it is a copy" if original else f"Update it with {entry.origin}"
+    raise DownloadError(f"{entry.name} is not one of mlxmoe's downloads. {remedy}.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mlxmoe.formats import hub, library, source, stores
+
+    reference = _reference(arguments.source)
+    before = hub.cached(reference)
+    with TerminalReport() as report:
+        path = source.pull(reference, report)
+    entries = {entry.path: entry for entry in stores.entries()}
+    name = entries[path].name if path in entries else arguments.source
+    size = library.size_of(library.files_of(stores.Entry(name, stores.HUB, path)))
+    status = "downloaded" if before is None else "up to date" if before == path else "updated"
+    if arguments.json:
+        print(json.dumps({"name": name, "path": str(path), "size_bytes": size, "status": status}))
+        return 0
+    print(f"{name} is {status} ({format_size(size)}). To start: mlxmoe chat --model {name}", file=sys.stderr)
+    if before != path and before in entries:
+        print(f"The earlier version is kept. To free it: mlxmoe rm {entries[before].name}", file=sys.stderr)
+    return 0
