@@ -1,4 +1,4 @@
-"""What the chat window costs: decoding beside the bare API, drawing early and late in a reply, and stopping.
+"""What the chat window costs: decoding beside the bare API, drawing early and late in a reply, stopping and resuming.
 
 The app runs on a real pseudo-terminal of 160x45. Run this on an idle machine.
 """
@@ -15,6 +15,7 @@ import struct
 import sys
 import tempfile
 import termios
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxmoe_chat.app import ChatApp
-from mlxmoe_chat.chats import Chat, Message
+from mlxmoe_chat.chats import Chat, Message, read_chat
 from mlxmoe_chat.settings import combine
 from textual.events import Key
 from textual.pilot import Pilot
@@ -43,12 +44,12 @@ TOKENS_PER_DRAW = 5
 
 def decoding(rounds: int, tokens: int) -> dict[str, list[float]]:
     options: dict[str, Any] = {"temperature": 0.0, "min_tokens": tokens, "max_tokens": tokens}
-    settings, speeds = combine(options), {"api": [], "app": []}
+    settings, speeds = combine(options, {"disk_cache": 0}), {"api": [], "app": []}
 
     async def one_reply(pilot: Pilot) -> None:
         app = pilot.app
         app.session.saves = False
-        while len(app.session.chat.messages) < 2:
+        while len(app.session.chat.messages) < 2 or app.worker.unfinished:
             await asyncio.sleep(0.5)
         speeds["app"].append(app.session.model.stats().decode_tok_s)
         app.exit()
@@ -78,7 +79,8 @@ def drawing(text: str) -> dict[str, float]:
             costs.append(1000 * (time.thread_time() - started))
         pilot.app.exit()
 
-    app = ChatApp(combine({}), Chat(messages=[Message("user", "Hello"), Message("assistant", text[:6000])]))
+    messages = [Message("user", "Hello"), Message("assistant", text[:6000]), Message("user", "More")]
+    app = ChatApp(combine({}), Chat(messages=[*messages, Message("assistant", "")]))
     app.run(auto_pilot=replay)
     app.worker.join(30)
     windows = {"tokens 0-400": costs[: 400 // TOKENS_PER_DRAW], "tokens 3800-4200": costs[3800 // TOKENS_PER_DRAW :]}
@@ -113,15 +115,43 @@ def stopping() -> dict[str, float]:
         await stop("decode after a prompt", app.transcript.last_answer)
         app.exit()
 
-    app = ChatApp(combine({"min_tokens": 200}))
+    app = ChatApp(combine({"min_tokens": 200, "disk_cache": 0}))
     app.run(auto_pilot=press_escape)
     app.worker.join(30)
     return delays
 
 
+def resuming(turns: int) -> dict[str, float]:
+    """Seconds from reading a saved chat until its end is on the screen, and until the engine has its next prompt."""
+    pair = [("user", PROMPT), ("assistant", SENTENCE * 3 + "\n\n```python\nx = sorted(x)\n```\n\n- one\n- two")]
+    chat, seconds = Chat(messages=[Message(*each) for each in pair * turns]), {}
+    chat.save()
+
+    async def ask(pilot: Pilot) -> None:
+        app = pilot.app
+        await pilot.pause()
+        seconds["on the screen"] = time.perf_counter() - started
+        while app.worker.unfinished or not app.session.model:
+            await asyncio.sleep(0.05)
+        emit, has_prompt, asked = app.session.emit, threading.Event(), time.perf_counter()
+        app.session.emit = lambda event: has_prompt.set() if getattr(event, "stage", "") == "prefill" else emit(event)
+        app.editor.put(PROMPT)
+        app.post_message(Key("enter", None))
+        await asyncio.to_thread(has_prompt.wait)
+        seconds["from Enter to the prefill"] = time.perf_counter() - asked
+        app.exit()
+
+    started = time.perf_counter()
+    app = ChatApp(combine({"disk_cache": 0}), read_chat(chat.path))
+    app.run(auto_pilot=ask)
+    app.worker.join(30)
+    app.session.chat.delete()
+    return {name: round(value, 2) for name, value in seconds.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["decoding", "drawing", "stopping"])
+    parser.add_argument("part", choices=["decoding", "drawing", "stopping", "resuming"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256)
     arguments = parser.parse_args()
@@ -136,6 +166,9 @@ def main() -> None:
                 results.write_text(json.dumps(speeds | {"ratio of medians": ratio}))
             elif arguments.part == "stopping":
                 results.write_text(json.dumps(stopping()))
+            elif arguments.part == "resuming":
+                resuming(1)  # pays for the imports
+                results.write_text(json.dumps({f"{turns} turns": resuming(turns) for turns in (1, 2000)}))
             else:
                 results.write_text(json.dumps({name: drawing(text) for name, text in LONG_REPLIES.items()}))
             os._exit(0)

@@ -20,7 +20,7 @@ from textual.widgets import Footer
 import mlxmoe
 from mlxmoe_chat import clipboard, commands
 from mlxmoe_chat.chats import Chat
-from mlxmoe_chat.events import Answered, Asked, Event, History, Notice, Unsent
+from mlxmoe_chat.events import Answered, Cleared, Event, History, Notice, Selected, Unsent
 from mlxmoe_chat.readings import Meter
 from mlxmoe_chat.session import Session
 from mlxmoe_chat.settings import Settings
@@ -34,6 +34,8 @@ from mlxmoe_chat.worker import Job, Worker
 TEXT_INTERVAL = 0.16  # seconds
 PANEL_INTERVAL = 0.5
 WIDE_FROM = 100  # columns
+EDITING = "Editing: Enter sends it as a new branch, Esc cancels."
+SELECTING = "Shift+Tab, Tab: move · ← →: branches · Ctrl+G: edit · Ctrl+R: regen · Esc"
 
 
 class ChatApp(App[None]):
@@ -59,12 +61,13 @@ class ChatApp(App[None]):
         """The worker has left events that should not wait for the timer."""
 
     def __init__(
-        self, settings: Settings, chat: Chat | None = None, prompt: str | None = None, problems: Sequence[str] = ()
+        self, settings: Settings, chat: Chat | None = None, prompt: str | None = None, notices: Sequence[Notice] = ()
     ) -> None:
         super().__init__()
         self._events: deque[Event] = deque()
-        self._first_prompt, self._problems = prompt, problems
-        self._is_editing = False
+        self._first_prompt, self._notices = prompt, notices
+        self._editing: int | None = None  # the place of the message that the editor has a new version of
+        self._completions: list[str] = []
         self._meter = Meter()
         self.attachments: list[str] = []
         self.session = Session(settings, self._receive, chat)
@@ -86,9 +89,9 @@ class ChatApp(App[None]):
         if threading.current_thread() is threading.main_thread() and not self.is_headless:
             for number in (signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: self.exit())
-        self.show(History(tuple(self.session.chat.messages)))
-        for problem in self._problems:
-            self.show(Notice(problem, is_error=True))
+        self.show(self.session.history())
+        for notice in self._notices:
+            self.show(notice)
         self._timer = self.set_interval(TEXT_INTERVAL, self._drain, pause=True)
         self.set_interval(PANEL_INTERVAL, self._measure)
         self.call_after_refresh(self._start)  # the first frame comes before the engine's slow import
@@ -155,15 +158,20 @@ class ChatApp(App[None]):
                 self.status.progress = event
             case Notice():
                 self.transcript.add_notice(event.text, event.is_error)
+            case Cleared():
+                self._stop_editing()
+                self.transcript.clear()
             case History():
-                self.transcript.replace(event.messages)
-                self.editor.remember(*(message.content for message in event.messages if message.role == "user"))
-            case Asked():
-                self.transcript.add_question(event.text)
+                self.transcript.show(event)
+                if typed := [each.message.typed for each in event.messages if each.message.role == "user"]:
+                    self.editor.remember(*typed)
+            case Selected():
+                self.transcript.select(event.place)
             case Answered():
-                self.transcript.end_reply()
+                self.transcript.end_reply(event.record)
             case Unsent():
                 self.editor.put(self.editor.text or event.text)
+                self.attachments[:0] = filter(None, [event.attached])
 
     def _measure(self) -> None:
         reading = self._meter.read(self.session, self.status.progress)
@@ -172,7 +180,8 @@ class ChatApp(App[None]):
 
     def _update_status(self) -> None:
         waiting = max(0, self.worker.unfinished - 1)
-        self.status.show(commands.completions(self.editor.text[:80]), self._is_editing, waiting, len(self.attachments))
+        mode = EDITING if self._editing is not None else SELECTING if self.transcript.selected is not None else ""
+        self.status.show(self._completions, mode, waiting, len(self.attachments))
 
     # From the keys to the worker.
 
@@ -183,11 +192,33 @@ class ChatApp(App[None]):
     def interrupt_with(self, job: Job) -> None:
         if self.session.model:  # a model that is still loading is wanted whatever comes next
             self.worker.cancel()
-        self._is_editing = False
+        self._stop_editing()
+        self.transcript.select(None)
+        self.transcript.follow()
         self.submit(job)
 
     @on(Editor.Changed)
     def _on_typing(self) -> None:
+        self._completions = commands.completions(self.editor.text)
+        self._update_status()
+
+    @on(Transcript.Clicked)
+    def _on_clicked(self) -> None:
+        self._update_status()
+
+    @on(Editor.Passed)
+    def _on_passed(self, message: Editor.Passed) -> None:
+        selected, count = self.transcript.selected, len(self.transcript.messages)
+        if self._editing is not None or not count:
+            return
+        if message.key == "shift+tab":
+            self.transcript.select(max(0, (count if selected is None else selected) - 1))
+        elif message.key == "tab":
+            self.transcript.select(None if selected in (None, count - 1) else (selected or 0) + 1)
+        elif self.session.is_replying:
+            self.notify("Branches can be changed once the reply has ended. Esc stops it.")
+        elif (place := self.transcript.last_fork() if selected is None else selected) is not None:
+            self.submit(partial(self.session.switch_version, place, -1 if message.key == "left" else 1))
         self._update_status()
 
     @on(Editor.Scrolled)
@@ -199,10 +230,13 @@ class ChatApp(App[None]):
         if commands.is_command(message.text):
             self.action_command(message.text)
         else:
-            job = partial(self.session.send, "".join([*self.attachments, message.text]), replaces_last=self._is_editing)
-            (self.interrupt_with if self._is_editing else self.submit)(job)
+            job = partial(self.session.send, message.text, "".join(self.attachments), self._editing)
+            submit, self._editing = self.submit if self._editing is None else self.interrupt_with, None
+            submit(job)
             self.attachments.clear()
-        self.transcript.follow()
+            self.transcript.select(None)
+        if self._editing is None:
+            self.transcript.follow()
         self._update_status()
 
     def action_command(self, text: str) -> None:
@@ -211,18 +245,32 @@ class ChatApp(App[None]):
         except mlxmoe.Error as error:
             self.show(Notice(str(error), is_error=True))
 
-    def begin_editing(self, text: str) -> None:
-        self._is_editing = True
-        self.editor.put(text)
+    def begin_editing(self, place: int) -> None:
+        message = self.transcript.messages[place].shown.message
+        self._stop_editing()
+        self.attachments[:0] = filter(None, [message.content[: message.attached]])
+        self._editing = place
+        self.transcript.select(place)
+        self.editor.put(message.typed)
+
+    def _stop_editing(self) -> None:
+        if self._editing is not None:
+            self._editing = None
+            self.editor.put("")
+            self.attachments.clear()
 
     def action_stop(self) -> None:
-        if self._is_editing or (self.attachments and not self.worker.unfinished):
-            self.editor.put("" if self._is_editing else self.editor.text)
-            self._is_editing = False
-            self.attachments.clear()
-            self._update_status()
-        else:
+        """One thing each time: a reply; an edit or a selection; any other work; the attached files."""
+        if self.session.is_replying:
             self.worker.cancel()
+        elif self._editing is not None or self.transcript.selected is not None:
+            self._stop_editing()
+            self.transcript.select(None)
+        elif self.worker.unfinished:
+            self.worker.cancel()
+        else:
+            self.attachments.clear()
+        self._update_status()
 
     def action_interrupt(self) -> None:
         if self.worker.unfinished:

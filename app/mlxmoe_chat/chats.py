@@ -1,18 +1,40 @@
-"""Saved chats: one JSON file each, which docs/formats.md describes."""
+"""A chat: a tree of messages, of which one branch is open. Each is one JSON file, which docs/formats.md describes."""
 
 import fcntl
 import json
 import os
+import re
 import secrets
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import mlxmoe
 from mlxmoe_chat import files
+from mlxmoe_chat.typed_text import split_code
 
-FORMAT, VERSION = "mlxmoe-chat", 1
+FORMAT, VERSION = "mlxmoe-chat", 2
+DETAILS = ("name", "system", "model", "widths", "sampling", "updated")
+TITLE_LENGTH = 60
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a reply was made."""
+
+    model: str
+    tokens: int
+    tok_s: float
+    first_token_s: float
+    prompt_tokens: int
+    cached_tokens: int  # those from the disk included
+    disk_cached_tokens: int
+    context: int
+    dropped_turns: int  # the oldest, which did not fit in the context
 
 
 @dataclass
@@ -21,6 +43,14 @@ class Message:
     content: str
     reasoning: str = ""
     finish_reason: str = ""  # of a reply: "stop", "length", "cancelled" or "error"
+    attached: int = 0  # how many of the first characters of `content` are files from /read
+    record: Record | None = None
+    id: int = 0  # its place in the chat's tree
+    parent: int | None = None  # the id of the message before it
+
+    @property
+    def typed(self) -> str:
+        return self.content[self.attached :]
 
 
 def _new_id() -> str:
@@ -35,9 +65,15 @@ class Chat:
     model: str = ""
     widths: dict[str, int] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # the open branch
+    tree: list[Message] = field(default_factory=list)  # every message, oldest first; none is ever removed
     updated: str = ""
     on_disk: bytes | None = field(default=None, repr=False)  # the file as this window last saw it
+
+    def __post_init__(self) -> None:
+        given, self.messages = self.messages, []
+        for place, message in enumerate(given):
+            self.put(place, message)
 
     @property
     def path(self) -> Path:
@@ -45,45 +81,98 @@ class Chat:
 
     @property
     def title(self) -> str:
-        return self.name or " ".join(self.messages[0].content[:200].split() if self.messages else ["New chat"])[:60]
+        """Its name, or else its first question, without the files and the code that came with that."""
+        if self.name or not self.messages:
+            return self.name or "New chat"
+        question = self.messages[0].typed[:20_000]
+        words = " ".join(part.text for part in split_code(question) if part.language is None).split()
+        title = " ".join(words or question.split())
+        return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
+
+    def put(self, place: int, message: Message) -> None:
+        """End the open branch with a new message at this place. What was there stays in the tree."""
+        message.id, message.parent = len(self.tree), self.messages[place - 1].id if place else None
+        self.tree.append(message)
+        self.messages[place:] = [message]
+
+    def versions(self) -> dict[int | None, list[int]]:
+        """For each parent, the ids of the messages that follow it. They are versions of one another."""
+        children = defaultdict(list)
+        for message in self.tree:
+            children[message.parent].append(message.id)
+        return children
+
+    def open_branch(self, through: int) -> None:
+        """Open the newest branch that has the message with this id."""
+        family = {through}
+        for message in self.tree[through:]:
+            if message.parent in family:
+                family.add(message.id)
+        self.messages = _branch_to(max(family), self.tree)
 
     def save(self) -> bool:
         """Returns whether it had to go on under a new id, because something else has changed its file."""
         try:
-            files.chats_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-            lock = os.open(files.chats_folder(), os.O_RDONLY)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                has_forked = self.path.exists() and self.path.read_bytes() != self.on_disk
+            with _locked_folder():
+                has_forked = self._was_changed_elsewhere()
                 self.id = _new_id() if has_forked else self.id
-                self._write()
-            finally:
-                os.close(lock)
+                self.updated = datetime.now().astimezone().isoformat()
+                files.write_atomically(self.path, data := self._as_json())
+                self.on_disk = data
         except OSError as error:
             raise mlxmoe.Error(f"The chat is not saved: cannot write {self.path}: {error.strerror}.") from None
         return has_forked
 
-    def _write(self) -> None:
-        self.updated = datetime.now().astimezone().isoformat()
-        content = {key: value for key, value in asdict(self).items() if key not in ("id", "on_disk")}
-        text = json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1, ensure_ascii=False)
-        data = text.encode(errors="backslashreplace")  # which for half a character is JSON's own escape
-        temporary = self.path.with_name(".saving")
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file)
-        temporary.replace(self.path)
-        self.on_disk = data
+    def delete(self) -> None:
+        if self.on_disk is None:
+            return
+        try:
+            with _locked_folder():
+                if self._was_changed_elsewhere():
+                    raise mlxmoe.Error("Another window has changed this chat, so it is kept. /load shows it as it is.")
+                self.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise mlxmoe.Error(f"Cannot delete {self.path}: {error.strerror}.") from None
+
+    def _was_changed_elsewhere(self) -> bool:
+        return self.path.exists() and self.path.read_bytes() != self.on_disk
+
+    def _as_json(self) -> bytes:
+        content = {"format": FORMAT, "version": VERSION} | {key: getattr(self, key) for key in DETAILS}
+        content |= {"open": self.messages[-1].id if self.messages else None, "messages": self.tree}
+        text = json.dumps(content, indent=1, ensure_ascii=False, default=vars)
+        return text.encode(errors="backslashreplace")  # which for half a character is JSON's own escape
 
     def as_markdown(self) -> str:
+        """The open branch."""
         parts = [f"# {self.title}", f"Model: {self.model}", *([f"## System\n\n{self.system}"] if self.system else [])]
         for message in self.messages:
             parts.append("## You" if message.role == "user" else "## Assistant")
+            if message.record and message.record.model != self.model:
+                parts.append(f"Model: {message.record.model}")
             if message.reasoning:
                 parts.append(f"<details><summary>Reasoning</summary>\n\n{message.reasoning.strip()}\n\n</details>")
             parts.append(message.content)
         return "\n\n".join(parts) + "\n"
+
+
+def _branch_to(last: int | None, tree: list[Message]) -> list[Message]:
+    branch = []
+    while last is not None:
+        branch.append(tree[last])
+        last = tree[last].parent
+    return branch[::-1]
+
+
+@contextmanager
+def _locked_folder() -> Iterator[None]:
+    files.chats_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    lock = os.open(files.chats_folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
 
 
 def read_chat(path: Path) -> Chat:
@@ -92,15 +181,19 @@ def read_chat(path: Path) -> Chat:
         content = json.loads(data)
         if content["format"] != FORMAT:
             raise ValueError("it is not a chat")
-        if content["version"] != VERSION:
+        if content["version"] == 1:
+            content = _from_version_1(content)
+        elif content["version"] != VERSION:
             raise ValueError(f"its format version is {content['version']}, so it may need a newer mlxmoe")
-        messages = [Message(**message) for message in content["messages"]]
-        details = {key: content[key] for key in ("name", "system", "model", "widths", "sampling", "updated")}
-        chat = Chat(id=path.stem, messages=messages, on_disk=data, **details)
-        texts = [chat.name, chat.system, chat.model, chat.updated, *(v for m in messages for v in vars(m).values())]
-        if not all(isinstance(text, str) for text in texts) or {m.role for m in messages} - {"user", "assistant"}:
+        tree = [_read_message(place, stored) for place, stored in enumerate(content["messages"])]
+        if content["open"] not in (range(len(tree)) or [None]):
+            raise ValueError("its open message does not exist")
+        chat = Chat(id=path.stem, tree=tree, on_disk=data, **{key: content[key] for key in DETAILS})
+        chat.messages = _branch_to(content["open"], tree)
+        texts = (chat.name, chat.system, chat.model, chat.updated)
+        if not all(isinstance(text, str) for text in texts) or not isinstance(chat.sampling, dict):
             raise ValueError("a field has the wrong type")
-        if not isinstance(chat.sampling, dict) or not isinstance(chat.sampling.get("prompt_format", ""), str):
+        if not isinstance(chat.sampling.get("prompt_format", ""), str):
             raise ValueError("a field has the wrong type")
         # A chat is not damaged because its prompt_format's file has gone.
         mlxmoe.check_options(**chat.widths, **chat.sampling | {"prompt_format": None})
@@ -112,12 +205,44 @@ def read_chat(path: Path) -> Chat:
     return chat
 
 
-def saved_chats() -> tuple[list[Chat], list[str]]:
+def _read_message(place: int, stored: dict[str, Any]) -> Message:
+    message = Message(**stored)
+    message.record = None if message.record is None else Record(**stored["record"])
+    _check_types(message)
+    if message.record:
+        _check_types(message.record)
+    if message.role not in ("user", "assistant"):
+        raise ValueError(f"message {place} has the role {message.role!r}")
+    if message.id != place or not (message.parent is None or 0 <= message.parent < place):
+        raise ValueError(f"message {place} is out of order")
+    return message
+
+
+def _check_types(value: Message | Record) -> None:
+    for name, kind in value.__annotations__.items():
+        if not isinstance(getattr(value, name), int | float if kind is float else kind):
+            raise ValueError(f"a message's {name} has the wrong type")
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It had one branch, and did not mark where the files from /read ended."""
+    attachments = re.compile(r"(?:(?:\S+|.+\.\w+):\n(`{3,})\n(?s:.*?)\n\1\n\n)*+")
+    messages = []
+    for place, stored in enumerate(content["messages"]):
+        found = attachments.match(stored["content"]) if stored["role"] == "user" else None
+        added = {"attached": found.end() if found else 0, "id": place, "parent": place - 1 if place else None}
+        messages.append(stored | added)
+    return content | {"messages": messages, "open": len(messages) - 1 if messages else None}
+
+
+def saved_chats(most: int | None = None) -> tuple[list[Chat], list[str]]:
     """The chats, latest first, and what is wrong with each file that cannot be opened."""
-    chats, problems = [], []
-    for path in sorted(
-        files.chats_folder().glob("[!.]*.json"), key=lambda path: path.lstat().st_mtime_ns, reverse=True
-    ):
+    chats: list[Chat] = []
+    problems = []
+    paths = files.chats_folder().glob("[!.]*.json")
+    for path in sorted(paths, key=lambda path: path.lstat().st_mtime_ns, reverse=True):
+        if len(chats) == most:
+            break
         try:
             chats.append(read_chat(path))
         except mlxmoe.Error as error:

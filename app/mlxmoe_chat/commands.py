@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import mlxmoe
 from mlxmoe_chat import files, settings
+from mlxmoe_chat.attachments import attach, path_completions
 from mlxmoe_chat.chats import Chat, find_chat, saved_chats
 from mlxmoe_chat.events import Notice
+from mlxmoe_chat.screens.confirm import Confirm
 from mlxmoe_chat.screens.help import HelpScreen
 from mlxmoe_chat.screens.models import ModelPicker
 from mlxmoe_chat.screens.picker import Choice, Picker
@@ -30,7 +32,8 @@ class Command:
 
 
 COMMANDS: list[Command] = []
-SETTABLE = settings.SAMPLING | {"cache": settings.LOADING["cache"]}
+SETTABLE = settings.SAMPLING | {name: settings.LOADING[name] for name in ("context", "cache")}
+MOST_NAMED = 5  # of the files that /read skips
 THINKING: dict[str, dict[str, Any]] = {
     # Templates disagree on the switch's name, and ignore those that they do not know.
     "on": {"enable_thinking": True, "thinking": True},
@@ -66,9 +69,11 @@ def run_command(app: "ChatApp", text: str) -> None:
 
 def completions(text: str) -> list[str]:
     """The whole lines that `text` could become."""
-    if not text.startswith("/") or "\n" in text:
+    if not text.startswith("/") or "\n" in text or len(text) > 4096:
         return []
-    name, space, _ = text.partition(" ")
+    name, space, rest = text.partition(" ")
+    if name == "/read" and space:
+        return [f"/read {path}" for path in path_completions(rest)]
     arguments = {"/set": list(SETTABLE), "/think": list(THINKING), "/copy": ["code"]}.get(name, [])
     lines = [f"{name} {argument}" for argument in arguments] if space else [n for each in COMMANDS for n in each.names]
     return [line for line in lines if line.startswith(text)]
@@ -79,20 +84,25 @@ def clear(app: "ChatApp", _: str) -> None:
     app.interrupt_with(lambda: app.session.switch_to(Chat(system=app.session.chat.system)))
 
 
-@command("/regen /retry", "", "Answer the last message again")
+@command("/regen /retry", "", "Answer again, in a new branch")
 def regenerate(app: "ChatApp", _: str) -> None:
-    app.interrupt_with(app.session.regenerate)
+    app.interrupt_with(partial(app.session.regenerate, app.transcript.selected))
 
 
-@command("/edit", "", "Edit the last message")
+@command("/continue", "", "Go on with the last reply")
+def continue_reply(app: "ChatApp", _: str) -> None:
+    app.submit(app.session.continue_reply)
+
+
+@command("/edit", "", "Edit a message of yours, in a new branch")
 def edit(app: "ChatApp", _: str) -> None:
-    place = app.session.last_question()
+    place = app.transcript.last_question()
     if place is None:
         raise mlxmoe.Error("There is no message to edit yet.")
-    app.begin_editing(app.session.chat.messages[place].content)
+    app.begin_editing(place)
 
 
-@command("/copy", "[code]", "Copy the last reply, or one of its code blocks")
+@command("/copy", "[code]", "Copy a reply, or one of its code blocks")
 def copy(app: "ChatApp", what: str) -> None:
     def give(text: str | None) -> None:
         if text is not None:
@@ -104,23 +114,31 @@ def copy(app: "ChatApp", what: str) -> None:
         raise mlxmoe.Error("Use /copy or /copy code." if reply else "There is no reply to copy yet.")
     texts = code_blocks(reply) if what else [reply]
     if not texts:
-        raise mlxmoe.Error("The last reply has no code block.")
+        raise mlxmoe.Error("That reply has no code block.")
     if len(texts) == 1:
         give(texts[0])
     else:
-        choices = [Choice(text, text.partition("\n")[0], f"{text.count(chr(10))} lines", text) for text in texts]
+        choices = [Choice(text, text.partition("\n")[0], f"{text.count(chr(10))} lines", [text]) for text in texts]
         app.push_screen(Picker("Copy a code block", choices), give)
 
 
-@command("/read", "FILE", "Add a text file to your next message")
+@command("/read", "PATH", "Add a file, a folder or a glob to your next message")
 def read(app: "ChatApp", name: str) -> None:
     if not name:
-        raise mlxmoe.Error("Name the file: /read FILE.")
-    path = files.typed_path(name)
-    text = files.read_text(path).rstrip("\n")
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    app.attachments.append(f"{path.name.encode(errors='replace').decode()}:\n{fence}\n{text}\n{fence}\n\n")
-    app.show(Notice(f"{path} ({len(text):,} characters) will go with your next message."))
+        raise mlxmoe.Error("Name a file, a folder or a pattern, as in /read src/*.py.")
+    found = attach(name)
+    app.attachments += found.blocks
+    count, skipped = len(found.blocks), found.skipped
+    text = f"{files.typed_path(name)}{f' ({count} files)' * (count > 1)} will go with your next message."
+    if skipped:
+        others = f" and {len(skipped) - MOST_NAMED} more" * (len(skipped) > MOST_NAMED)
+        text += f" Left out, as not text, unreadable or too large: {', '.join(skipped[:MOST_NAMED])}{others}."
+    app.show(Notice(text))
+    count_tokens = partial(app.session.report_fit, "".join(found.blocks), "".join(app.attachments))
+    if app.session.model:  # the worker may be busy with a reply
+        app.run_worker(count_tokens, thread=True, exit_on_error=False)
+    else:
+        app.submit(count_tokens)
 
 
 @command("/system", "[TEXT|off]", "Show or change the system prompt")
@@ -134,34 +152,44 @@ def system(app: "ChatApp", text: str) -> None:
     app.submit(change)
 
 
-@command("/set", "[NAME VALUE]", "Show or change sampling, or the expert cache")
+@command("/set", "[NAME VALUE]", "Show or change sampling, stop, context or cache")
 def set_option(app: "ChatApp", text: str) -> None:
     session = app.session
-    words = text.removeprefix("parameter ").replace("=", " ").split()  # as in ollama, too
-    if words:
-        name = {"temp": "temperature"}.get(words[0], words[0].replace("-", "_"))
+    typed_name, value = [*re.split(r"[\s=]+", text.removeprefix("parameter "), maxsplit=1), ""][:2]  # as in ollama, too
+    name = {"temp": "temperature", "num_ctx": "context"}.get(typed_name, typed_name.replace("-", "_"))
+    if text:
         if name not in SETTABLE:
             raise mlxmoe.Error(f"Cannot set it: {settings.unknown_setting(name, SETTABLE)}")
-        if name == "cache" and len(words) > 1:
-            app.submit(partial(session.resize_cache, " ".join(words[1:])))
+        if not value:
+            raise mlxmoe.Error(f"Give a value: /set {name} VALUE.")
+        if name == "cache":
+            app.submit(partial(session.resize_cache, value))
             return
-        if name == "prompt_format" and len(words) > 1:  # a path may hold spaces, or have been dragged in
-            typed = text.partition(words[0])[2].lstrip("= ")
-            words[1:] = [str(files.typed_path(typed)) if typed[0] in "/~'\"" else typed]
-        if len(words) != 2:
-            raise mlxmoe.Error(f"Give one value: /set {name} VALUE.")
-        changed = {key: value for key, value in session.sampling.items() if key != name}
-        if words[1] != "default":
-            try:
-                changed[name] = settings.SAMPLING[name][0](words[1])
-            except ValueError:
-                changed[name] = words[1]  # the engine's check says what is wanted instead
+        parsed = None if value == "default" else _parse(name, value)
+        if name == "context":
+            mlxmoe.check_options(context=parsed)
+            app.submit(partial(session.set_context, parsed))
+            return
+        changed = {key: each for key, each in (session.sampling | {name: parsed}).items() if each is not None}
         mlxmoe.check_options(**changed)
         session.sampling = changed
     current = (session.model.sampling if session.model else {}) | session.sampling
+    shown = ", ".join(f"{key} {value}" for key, value in current.items()) or "the model's own"
     app.show(
-        Notice("Sampling: " + (", ".join(f"{key} {value}" for key, value in current.items()) or "the model's own"))
+        Notice(f"Sampling: {shown}." + (f" Context: {session.context.limit:,} tokens." if session.context else ""))
     )
+
+
+def _parse(name: str, value: str) -> Any:
+    if name == "stop":  # words, or texts in quotes
+        texts = ("".join(groups) for groups in re.findall(r"""(?:"([^"]*)"|'([^']*)'|(\S+))""", value))
+        return [text.replace("\\n", "\n").replace("\\t", "\t") for text in texts]
+    if name == "prompt_format":  # a path may have been dragged in
+        return str(files.typed_path(value)) if value[0] in "/~'\"" else value
+    try:
+        return SETTABLE[name][0](value)
+    except ValueError:
+        return value  # the engine's check says what is wanted instead
 
 
 @command("/think", "[MODE]", "Switch reasoning: on, off, low, medium or high")
@@ -187,7 +215,7 @@ def model(app: "ChatApp", source: str) -> None:
     if source:
         switch(str(files.typed_path(source)) if source[0] in "/~'\"" else source)
     else:
-        app.push_screen(ModelPicker(app.session.settings.loading), switch)
+        app.push_screen(ModelPicker(app.session.loading), switch)
 
 
 @command("/save", "[NAME]", "Name this chat; every turn is saved anyway")
@@ -207,24 +235,41 @@ def save(app: "ChatApp", name: str) -> None:
 def load(app: "ChatApp", wanted: str) -> None:
     def open_chat(chat: Chat | None) -> None:
         if chat:
-            app.interrupt_with(partial(app.session.resume, chat))
+            found = choices[chat.id].best_line(picker.search.value)
+            app.interrupt_with(partial(app.session.resume, chat, chat.tree[found[0]] if found else None))
 
     chats, problems = saved_chats()
     for problem in problems:
         app.show(Notice(problem, is_error=True))
-    if wanted and (chat := find_chat(chats, wanted)):
-        open_chat(chat)
+    if wanted and (named := find_chat(chats, wanted)):
+        app.interrupt_with(partial(app.session.resume, named))
         return
-    choices = [
-        Choice(
+    choices = {
+        chat.id: Choice(
             chat,
             chat.title,
-            f"{chat.updated[:16].replace('T', ' ')} · {len(chat.messages)} messages · {chat.id}",
-            " ".join(message.content for message in chat.messages),
+            f"{chat.updated[:16].replace('T', ' ')} · {len(chat.messages):,} messages · {chat.id}",
+            [message.content for message in chat.tree],
         )
         for chat in chats
-    ]
-    app.push_screen(Picker("Saved chats", choices, search=wanted), open_chat)
+    }
+    app.push_screen(picker := Picker("Saved chats", list(choices.values()), search=wanted), open_chat)
+
+
+@command("/delete", "[NAME]", "Delete this chat, or another, and its cached prompts")
+def delete(app: "ChatApp", wanted: str) -> None:
+    chat = find_chat(saved_chats()[0], wanted) if wanted else app.session.chat
+    if chat is None or not (wanted or chat.tree):
+        raise mlxmoe.Error(
+            f"There is no saved chat called {wanted!r}." if wanted else "There is nothing to delete yet."
+        )
+
+    def decided(is_sure: bool | None) -> None:
+        if is_sure:
+            (app.interrupt_with if chat.id == app.session.chat.id else app.submit)(partial(app.session.delete, chat))
+
+    question = f"Delete {chat.title!r}, with all its {len(chat.tree):,} messages? This cannot be undone."
+    app.push_screen(Confirm(question), decided)
 
 
 @command("/export", "[FILE]", "Write this chat as Markdown")

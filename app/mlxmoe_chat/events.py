@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import mlxmoe
-from mlxmoe_chat.chats import Message
+from mlxmoe_chat.chats import Message, Record
 
 
 @dataclass(frozen=True)
@@ -13,20 +13,37 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class History:
-    """The chat is now these messages."""
-
-    messages: tuple[Message, ...]
+class Cleared:
+    """Another chat has been opened."""
 
 
 @dataclass(frozen=True)
-class Asked:
-    text: str
+class Shown:
+    """A copy of a message, and which of its versions it is, counting from 1."""
+
+    message: Message
+    version: int
+    versions: int
+
+
+@dataclass(frozen=True)
+class History:
+    """From the place `start` on, the open branch is now these messages. Chunks add to the last of them."""
+
+    start: int
+    messages: tuple[Shown, ...]
+
+
+@dataclass(frozen=True)
+class Selected:
+    place: int
 
 
 @dataclass(frozen=True)
 class Answered:
     """The reply whose chunks came before has ended."""
+
+    record: Record | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,7 @@ class Unsent:
     """This could not be sent, and goes back to the editor."""
 
     text: str
+    attached: str
 
 
-Event = Notice | History | Asked | Answered | Unsent | mlxmoe.Progress | mlxmoe.Chunk
+Event = Notice | Cleared | History | Selected | Answered | Unsent | mlxmoe.Progress | mlxmoe.Chunk

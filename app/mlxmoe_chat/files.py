@@ -26,6 +26,22 @@ def settings_file() -> Path:
     return _place(platformdirs.user_config_path("mlxmoe"), "settings.toml")
 
 
+def last_model_file() -> Path:
+    return _place(platformdirs.user_data_path("mlxmoe"), "last-model.json")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".saving-{os.getpid()}")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def typed_path(text: str) -> Path:
     """A path as typed, or as a terminal inserts a dragged file: in quotes, or with backslashes before spaces."""
     text = text.strip()

@@ -11,11 +11,14 @@ from typing import Any, NoReturn
 import mlxmoe
 from mlxmoe_chat import files, settings
 from mlxmoe_chat.chats import Chat, find_chat, read_chat, saved_chats
+from mlxmoe_chat.events import Notice
 from mlxmoe_chat.plain import reply_once
 from mlxmoe_chat.visible import visible
 
 MLX_LM_SPELLINGS = {"system": ["--system-prompt"], "max_tokens": ["-m"], "temperature": ["--temp"]}
+ACTIONS: dict[type, Any] = {bool: argparse.BooleanOptionalAction, list: "append"}
 GRACE_SECONDS = 5
+WELCOME = "/model lists the models that suit this machine, as `mlxmoe recommend` does. F1 shows the keys."
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,7 +37,7 @@ def make_parser() -> Parser:
     parser.add_argument("--settings", type=files.typed_path, metavar="FILE", help=f"default: {usual}")
     parser.add_argument("--raw", "--ignore-chat-template", action="store_const", const=True, help="plain completion")
     for name, (kind, text) in settings.ALL.items():
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+        how: dict[str, Any] = {"action": ACTIONS[kind]} if kind in ACTIONS else {"type": kind}
         parser.add_argument(f"--{name.replace('_', '-')}", *MLX_LM_SPELLINGS.get(name, []), help=text, **how)
     return parser
 
@@ -59,10 +62,12 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.system_file:
         flags["system"] = files.read_text(arguments.system_file).strip()
     chat, problems = (None, []) if arguments.resume is None else _chat_to_resume(arguments.resume)
-    chosen = settings.combine(settings.read_settings_file(arguments.settings), _settings_of(chat), flags)
+    from_file, last_used = settings.read_settings_file(arguments.settings), settings.last_model()
+    chosen = settings.combine(from_file, _settings_of(chat), flags, last_used=last_used)
     prompt: str | None = files.read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
     if prompt != "-" and sys.stdin.isatty() and sys.stdout.isatty():
-        return _open_window(chosen, chat, prompt, problems)
+        notices = [Notice(problem, is_error=True) for problem in problems]
+        return _open_window(chosen, chat, prompt, notices if last_used else [Notice(WELCOME), *notices])
     if prompt in (None, "-"):
         prompt = files.as_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "Standard input").removesuffix("\n")
     if not prompt or not prompt.strip():
@@ -76,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _chat_to_resume(wanted: str) -> tuple[Chat, list[str]]:
     if wanted and (path := files.chats_folder() / f"{wanted[:200]}.json").exists():
         return read_chat(path), []
-    chats, problems = saved_chats()
+    chats, problems = saved_chats(most=None if wanted else 1)
     chat = find_chat(chats, wanted) if wanted else next(iter(chats), None)
     if chat is None:
         named = f" called {wanted!r}" if wanted else ""
@@ -101,11 +106,11 @@ def _import_with_a_bar(modules: Sequence[str]) -> None:
     gc.enable()
 
 
-def _open_window(chosen: settings.Settings, chat: Chat | None, prompt: str | None, problems: list[str]) -> int:
+def _open_window(chosen: settings.Settings, chat: Chat | None, prompt: str | None, notices: list[Notice]) -> int:
     _import_with_a_bar(["rich.console", "textual.widget", "textual.app", "textual.widgets", "mlxmoe_chat.app"])
     from mlxmoe_chat.app import ChatApp
 
-    app = ChatApp(chosen, chat, prompt, problems)
+    app = ChatApp(chosen, chat, prompt, notices)
     if chosen.theme not in app.available_themes:
         raise mlxmoe.Error(f"There is no theme {chosen.theme!r}; choose from {', '.join(app.available_themes)}.")
     app.run()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations  # naming mlxmoe.Model would import the whole engine
 
+import re
 import threading
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,12 @@ from rich.filesize import decimal
 
 import mlxmoe
 from mlxmoe_chat import files
-from mlxmoe_chat.chats import Chat, Message
-from mlxmoe_chat.events import Answered, Asked, Event, History, Notice, Unsent
-from mlxmoe_chat.settings import PROMPT_FORMATS, ModelChoice, Settings
+from mlxmoe_chat.chats import Chat, Message, Record
+from mlxmoe_chat.context import REFILL_TO, Context, turns_of
+from mlxmoe_chat.events import Answered, Cleared, Event, History, Notice, Selected, Shown, Unsent
+from mlxmoe_chat.settings import PROMPT_FORMATS, ModelChoice, Settings, remember_model
 
 COMPLETION_TOKENS = 256  # a base model never ends its turn
-REPLY_ROOM = 0.2  # share of the context that is kept free for a reply, up to MOST_REPLY_ROOM tokens
-MOST_REPLY_ROOM = 2048
-REFILL_TO = 0.6  # dropping turns means reading the rest again, so drop enough to last a while
 
 
 class _Stopped(Exception):
@@ -35,63 +34,149 @@ class Session:
         self.settings, self.emit = settings, emit
         self.choice = settings.model
         self.model: mlxmoe.Model | None = None
+        self.context: Context | None = None
         self.chat = chat or Chat()
         self.chat.system = settings.system
-        self.sampling = dict(settings.sampling)
+        self.loading, self.sampling = dict(settings.loading), dict(settings.sampling)
         self.template_args: dict[str, Any] = {}
         self.saves = True
+        self.is_replying = False
         self.cancel = threading.Event()
-        self._dropped = 0  # turns that no longer fit in the context
+        self._dropped = 0  # turns that the latest prompt left out
+        self._has_mentioned_disk = False
+
+    # The model.
 
     def load(self, choice: ModelChoice) -> None:
         def on_progress(progress: mlxmoe.Progress) -> None:
             if self.cancel.is_set() and self.model is None:  # warnings also come once it is loaded
                 raise _Stopped
+            if choice.is_remembered and progress.stage == "download":
+                raise mlxmoe.Error("It is no longer on this machine.")  # perhaps removed for its size
             self.emit(progress)
 
         self.emit(mlxmoe.Progress("load", f"Opening {choice.short_name}"))
         if self.model:
             mlxmoe.describe(choice.source, **choice.widths)  # so that a typing error does not cost the open model
         self.close()
-        self.choice, self._dropped = choice, 0
+        self.choice = choice
         try:
-            self.model = mlxmoe.load(choice.source, **choice.widths, **self.settings.loading, on_progress=on_progress)
+            model = mlxmoe.load(choice.source, **choice.widths, **self.loading, on_progress=on_progress)
         except _Stopped:
             self.emit(Notice("Loading was stopped. Choose a model with /model."))
             return
-        if self._is_completion(self.model):
+        except mlxmoe.Error as error:
+            if not choice.is_remembered:
+                raise
+            advice = "Choose a model with /model or --model."
+            raise mlxmoe.Error(f"Cannot open the model last used, {choice.source}. {error} {advice}") from None
+        self.context, self.model = Context(model), model
+        remember_model(choice)
+        if self._is_completion(model):
             cause = "The chat template is off" if self.settings.raw else "This model has no chat template"
             self.emit(Notice(f"{cause}, so it runs as plain completion: it continues your text."))
+        if not self._has_mentioned_disk and re.search("[1-9]", str(size := self.loading.get("disk_cache"))):
+            self._has_mentioned_disk = True
+            size = size if isinstance(size, str) else decimal(int(size or 0))
+            self.emit(Notice(f"Prompts are cached on disk, up to {size}. --disk-cache 0 turns that off."))
 
     def close(self) -> None:
-        model, self.model = self.model, None
+        model, self.model, self.context = self.model, None, None
         if model:
             model.close()
 
+    def _opened(self) -> tuple[mlxmoe.Model, Context]:
+        if self.model is None or self.context is None:
+            raise mlxmoe.Error("No model is loaded. Choose one with /model.")
+        return self.model, self.context
+
     def resize_cache(self, size: str) -> None:
-        model = self._open_model()
+        model, _ = self._opened()
         model.resize_cache(size)
-        stats = model.stats()
+        self.loading["cache"], stats = size, model.stats()
         self.emit(Notice(f"Experts are {stats.placement}, in {decimal(stats.expert_bytes)} of memory."))
+
+    def set_context(self, tokens: int | None) -> None:
+        """The memory plan depends on it, so the model is loaded again. If that fails, it comes back as it was."""
+        before, had_model = self.loading, self.model is not None
+        self.loading = before | {"context": tokens}
+        try:
+            self.load(replace(self.choice, is_remembered=False))
+        except mlxmoe.Error:
+            self.loading = before
+            if had_model and self.model is None:
+                self.load(self.choice)
+            raise
+        if self.context:
+            self.emit(Notice(f"The context is {self.context.limit:,} tokens."))
+
+    def report_fit(self, added: str, waiting: str) -> None:
+        """Say how many tokens were just attached, and whether all that is `waiting` fits. Safe from any thread."""
+        if not (context := self.context):
+            return
+        tokens, total = context.count(added), context.count(waiting)
+        size = f"That is {tokens:,} tokens" + f", and {total:,} with the files before" * (added != waiting)
+        left = context.room(self.sampling.get("max_tokens")) - total - context.count(self.chat.system)
+        turns = turns_of(list(self.chat.messages))
+        oldest = context.already_dropped(turns)
+        if left < 0:
+            verdict = "does not fit, with a reply, in the context of {:,}. Esc removes the files; or try /set context"
+        elif context.first_within(left, turns, oldest) > oldest:
+            verdict = "fits in the context of {:,}, but the model will no longer see the oldest turns"
+        else:
+            verdict = "fits in the context of {:,}"
+        self.emit(Notice(f"{size}. It {verdict.format(context.limit)}.", is_error=left < 0))
+
+    # The chat. A `place` counts messages along the open branch, from 0.
+
+    def history(self, start: int = 0) -> History:
+        versions = self.chat.versions()
+        shown = (
+            Shown(replace(each), versions[each.parent].index(each.id) + 1, len(versions[each.parent]))
+            for each in self.chat.messages[start:]
+        )
+        return History(start, tuple(shown))
 
     def switch_to(self, chat: Chat) -> None:
         self.chat, self._dropped = chat, 0
-        self.emit(History(tuple(chat.messages)))
+        self.emit(Cleared())
+        self.emit(self.history())
 
-    def resume(self, chat: Chat) -> None:
+    def resume(self, chat: Chat, at: Message | None = None) -> None:
+        if at and at not in chat.messages:
+            chat.open_branch(at.id)
         self.switch_to(chat)
+        if at:
+            self.emit(Selected(chat.messages.index(at)))
         self.sampling = self.sampling | chat.sampling
-        if chat.model and chat.model != self.choice.source:
+        if chat.model and chat.model != self.choice.lasting_source:
             self.emit(Notice(f"This chat was with {chat.model}; /model switches to it."))
+
+    def switch_version(self, place: int, step: int) -> None:
+        """Open the branch of an older (-1) or a newer (1) version of a message."""
+        if place >= len(self.chat.messages):
+            return
+        message = self.chat.messages[place]
+        versions = self.chat.versions()[message.parent]
+        if 0 <= (wanted := versions.index(message.id) + step) < len(versions):
+            self.chat.open_branch(versions[wanted])
+            self.emit(self.history(place))
+            self.emit(Selected(place))
+            self.save()
+
+    def delete(self, chat: Chat) -> None:
+        is_open = chat.id == self.chat.id
+        (self.chat if is_open else chat).delete()
+        if is_open:
+            self.switch_to(Chat(system=self.chat.system))
+        self.emit(Notice(f"Deleted {chat.title!r}."))
 
     def save(self) -> bool:
         """Returns whether it is saved. A failure is reported, and the chat goes on."""
         chat = self.chat
         if not self.saves or not chat.messages:
             return False
-        chat.model, chat.widths, chat.sampling = self.choice.source, dict(self.choice.widths), self.sampling
-        if (path := Path(chat.model)).exists():
-            chat.model = str(path.absolute())  # it may be resumed from another folder
+        chat.model, chat.widths, chat.sampling = self.choice.lasting_source, dict(self.choice.widths), self.sampling
         if template := self._template_file():
             chat.sampling = chat.sampling | {"prompt_format": str(template.absolute())}
         try:
@@ -102,39 +187,32 @@ class Session:
             return False
         return True
 
-    def last_question(self) -> int | None:
-        places = [place for place, message in enumerate(self.chat.messages) if message.role == "user"]
-        return places[-1] if places else None
-
-    def send(self, text: str, replaces_last: bool = False) -> None:
+    def send(self, text: str, attached: str = "", place: int | None = None) -> None:
+        """With a `place`, it is a new version of the message there."""
         if self.model is None:
-            self.emit(Unsent(text))
-        model = self._open_model()
-        if replaces_last and (place := self.last_question()) is not None:
-            del self.chat.messages[place:]
-            self.emit(History(tuple(self.chat.messages)))
-        self.chat.messages.append(Message("user", text))
-        self.emit(Asked(text))
+            self.emit(Unsent(text, attached))
+        self._opened()
+        place = len(self.chat.messages) if place is None else min(place, len(self.chat.messages))
+        self.chat.put(place, Message("user", attached + text, attached=len(attached)))
+        self.emit(self.history(place))
         self.save()
-        self._reply(model)
+        self._reply(place + 1)
 
-    def regenerate(self) -> None:
-        model, place, messages = self._open_model(), self.last_question(), self.chat.messages
-        if place is None:
+    def regenerate(self, place: int | None = None) -> None:
+        """Answer again the last question, or the last that is not after `place`."""
+        messages = self.chat.messages[: None if place is None else place + 1]
+        questions = [at for at, message in enumerate(messages) if message.role == "user"]
+        if not questions:
             raise mlxmoe.Error("There is nothing to regenerate yet.")
-        old, messages[place + 1 :] = messages[place + 1 :], []
-        self.emit(History(tuple(messages)))
-        try:
-            self._reply(model)
-        finally:
-            if old and len(messages) == place + 1:  # nothing came of it, so keep what there was
-                messages += old
-                self.emit(History(tuple(messages)))
+        self._reply(questions[-1] + 1)
 
-    def _open_model(self) -> mlxmoe.Model:
-        if self.model is None:
-            raise mlxmoe.Error("No model is loaded. Choose one with /model.")
-        return self.model
+    def continue_reply(self) -> None:
+        messages = self.chat.messages
+        if [message.role for message in messages[-2:]] != ["user", "assistant"]:
+            raise mlxmoe.Error("There is no reply to continue." + " /regen begins one." * bool(messages))
+        self._reply(len(messages) - 1, begun=messages[-1])
+
+    # Making a reply.
 
     def _template_file(self) -> Path | None:
         given = self.sampling.get("prompt_format", "")
@@ -154,66 +232,87 @@ class Session:
     def _is_completion(self, model: mlxmoe.Model) -> bool:
         return self.settings.raw or not (model.tokenizer.has_chat_template or "prompt_format" in self.sampling)
 
-    def _reply(self, model: mlxmoe.Model) -> None:
-        reply, has_begun = Message("assistant", "", finish_reason="error"), False
+    def _reply(self, place: int, begun: Message | None = None) -> None:
+        """It joins the chat with its first token, so one that never begins leaves the open branch as it was."""
+        model, context = self._opened()
+        reply = Message("assistant", begun.content, begun.reasoning) if begun else Message("assistant", "")
+        last, finish_reason, self.is_replying = None, "error", True
         try:
-            for chunk in self._chunks(model):
-                has_begun = True
+            for chunk in self._chunks(model, context, self.chat.messages[: place + 1 if begun else place]):
+                if begun and last is None and chunk.finish_reason == "stop" and not chunk.text:
+                    self.emit(Notice("The model has nothing to add."))
+                    return
+                if last is None:
+                    self.chat.put(place, reply)
+                    self.emit(self.history(place))
+                last = chunk
                 if chunk.answer_was_reasoning:
-                    reply.reasoning, reply.content = reply.content, ""
+                    reply.reasoning, reply.content = reply.reasoning + reply.content, ""
                 reply.reasoning += chunk.reasoning
                 reply.content += chunk.answer
-                reply.finish_reason = chunk.finish_reason or "error"
                 self.emit(chunk)
-            if reply.finish_reason == "error":
-                reply.finish_reason = "cancelled"
+            finish_reason = (last and last.finish_reason) or "cancelled"
         finally:
-            if has_begun:
-                self.chat.messages.append(reply)
+            if last:
+                reply.finish_reason, reply.record = finish_reason, self._record(last.stats, begun)
                 self.save()
-            self.emit(Answered())
-        self._explain(reply, has_begun, model.stats())
+            self.is_replying = False
+            self.emit(Answered(reply.record))
+        self._explain(last)
 
-    def _explain(self, reply: Message, has_begun: bool, stats: mlxmoe.Stats) -> None:
-        if reply.finish_reason == "cancelled":
-            self.emit(Notice("Stopped." if has_begun else "Stopped before the reply began. /regen tries again."))
-        elif reply.finish_reason == "length":
-            is_full = stats.prompt_tokens + stats.generated_tokens >= stats.context_limit
-            cause = "the context is full" if is_full else f"max_tokens is {stats.generated_tokens}"
-            self.emit(Notice(f"The reply was cut short: {cause}."))
+    def _record(self, stats: mlxmoe.Stats, begun: Message | None) -> Record:
+        return Record(
+            model=self.choice.lasting_source,
+            tokens=stats.generated_tokens + (begun.record.tokens if begun and begun.record else 0),
+            tok_s=round(stats.decode_tok_s, 2),
+            first_token_s=round(stats.first_token_s, 3),
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.cached_tokens,
+            disk_cached_tokens=stats.disk_cached_tokens,
+            context=stats.context_limit,
+            dropped_turns=self._dropped,
+        )
 
-    def _turns(self) -> list[list[Message]]:
-        """Each question with its reply, and then the open question. Those never answered are left out."""
-        messages = self.chat.messages
-        pairs = pairwise(messages)
-        return [[a, b] for a, b in pairs if (a.role, b.role) == ("user", "assistant")] + [messages[-1:]]
+    def _explain(self, last: mlxmoe.Chunk | None) -> None:
+        if last is None:
+            self.emit(Notice("Stopped before the reply began. /regen tries again."))
+        elif last.finish_reason is None:
+            self.emit(Notice("Stopped. /continue goes on."))
+        elif last.finish_reason == "length":
+            is_full = last.stats.prompt_tokens + last.stats.generated_tokens >= last.stats.context_limit
+            cause = "the context is full" if is_full else f"max_tokens is {last.stats.generated_tokens}"
+            self.emit(Notice(f"The reply was cut short: {cause}. /continue goes on."))
 
-    def _chunks(self, model: mlxmoe.Model) -> Iterator[mlxmoe.Chunk]:
-        """The reply to as many of the latest turns as fit."""
-        turns, limit = self._turns(), model.stats().context_limit
-        first = min(self._dropped, len(turns) - 1)
-        most = limit - min(REPLY_ROOM * limit, MOST_REPLY_ROOM, self.sampling.get("max_tokens", limit))
+    def _chunks(self, model: mlxmoe.Model, context: Context, messages: Sequence[Message]) -> Iterator[mlxmoe.Chunk]:
+        """The reply to as many of the latest turns as fit. Our count finds about how many, and the engine's decides."""
+        turns, system = turns_of(messages), context.count(self.chat.system)
+        first, newest = context.already_dropped(turns), len(turns) - 1
+        most = context.room(self.sampling.get("max_tokens"))
+        aim = min(most, REFILL_TO * context.limit)
 
         def on_progress(progress: mlxmoe.Progress) -> None:
             # The first report, which gives the prompt's length, comes before any work.
-            if progress.total > most and first < len(turns) - 1:
+            if progress.total > most and first < newest:
                 raise _NoRoom
-            if first > self._dropped:
-                self._dropped = first
+            if first and first != self._dropped:
                 kept = "; the system prompt stays" if self.chat.system else ""
                 self.emit(
                     Notice(f"The context is full, so the model no longer sees the oldest {_turn_count(first)}{kept}.")
                 )
+            self._dropped = first
             self.emit(progress)
 
-        while True:
+        is_too_long = first < newest and context.first_within(most - system, turns, first) > first
+        while not self.cancel.is_set():
+            if is_too_long:
+                first, aim = min(newest, context.first_within(aim - system, turns, first + 1)), 0.75 * aim
             try:
                 yield from self._stream(model, [message for turn in turns[first:] for message in turn], on_progress)
                 return
             except (_NoRoom, mlxmoe.ContextError):
-                if first == len(turns) - 1:
+                if first == newest:
                     raise
-                first, most = first + 1, min(most, REFILL_TO * limit)
+                is_too_long = True
 
     def _stream(
         self, model: mlxmoe.Model, messages: list[Message], on_progress: Callable[[mlxmoe.Progress], None]
@@ -225,8 +324,11 @@ class Session:
             options.setdefault("max_tokens", max(COMPLETION_TOKENS, options.get("min_tokens", 0)))
             return mlxmoe.stream_generate(model, (system and f"{system}\n\n") + "".join(pieces), raw=True, **options)
         prompt = [{"role": message.role, "content": message.content} for message in messages]
+        if messages[-1].role == "assistant":
+            prompt[-1] |= {"reasoning_content": messages[-1].reasoning} if messages[-1].reasoning else {}
+            options["continue_final_message"] = True
         return mlxmoe.stream_generate(model, prompt, system=system or None, template_args=self.template_args, **options)
 
 
 def _turn_count(count: int) -> str:
-    return "turn" if count == 1 else f"{count} turns"
+    return "turn" if count == 1 else f"{count:,} turns"

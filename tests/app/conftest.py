@@ -35,3 +35,16 @@ def slow_olmoe(olmoe, monkeypatch):
 
     monkeypatch.setattr(mlxmoe, "stream_generate", paced)
     return olmoe
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """Every prompt that the engine is offered, as its messages' texts, the system prompt first."""
+    stream, offered = mlxmoe.stream_generate, []
+
+    def noted(model, prompt, **options):
+        offered.append([*filter(None, [options.get("system")]), *(message["content"] for message in prompt)])
+        return stream(model, prompt, **options)
+
+    monkeypatch.setattr(mlxmoe, "stream_generate", noted)
+    return offered

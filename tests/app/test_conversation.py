@@ -29,7 +29,7 @@ async def test_a_reply_is_markdown_and_its_text_stays_text(talker, answer):
         ):
             assert text in user.screen
         assert not any(text in user.screen for text in ("\x1b", "# Title", "```", "musing", "<think>"))
-        code = next(line for _, run in user.app.transcript._runs for line in run if "def first" in line.text)
+        code = next(line for run in user.app.transcript.messages[1].runs for line in run if "def first" in line.text)
         assert len({segment.style.color for segment in code if segment.text.strip()}) > 1
         await user.press("ctrl+t")
         assert "Private musing." in user.screen
@@ -198,21 +198,59 @@ async def test_set_and_think(tmp_path):
         assert "no such switch" not in user.prose
 
 
-async def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path):
+async def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path, prompts):
     async with chatting(write_scripted_model(tmp_path, ["Okay."]), context=200, system="RULES") as user:
         for letter in "ABCDE":
             await user.say(letter * 40)
         assert "the model no longer sees the oldest 2 turns; the system prompt stays" in user.prose
-        model = user.session.model
-        seen = model.tokenizer.decode(model._runner.kv.prefixes.caches[0].tokens)
-        assert seen.startswith("<s><|system|>RULES<|end|><|user|>CCCC")
-        assert model.stats().cached_tokens > 80
+        assert prompts[-1][:2] == ["RULES", "C" * 40]
+        assert user.session.model.stats().cached_tokens > 80
         await user.say("F" * 400)
         assert "leaves no room for a reply" in user.prose
         await user.say("G")
         assert user.contents[-2:] == ["G", "Okay."]
-        assert "EEEE" in model.tokenizer.decode(model._runner.kv.prefixes.caches[0].tokens)
+        assert "E" * 40 in prompts[-1]
         assert user.contents[0] == "A" * 40
+
+
+async def test_set_context_loads_the_model_again_and_brings_back_dropped_turns(tmp_path, prompts):
+    async with chatting(write_scripted_model(tmp_path, ["Okay."]), context=100) as user:
+        for text in ("A" * 40, "B" * 40, "/set context many", "/set context 0"):
+            await user.say(text)
+        assert prompts[-1] == ["B" * 40]
+        assert user.prose.count("context must be a whole number") == 2
+        for text in ("/set context 500", "C"):
+            await user.say(text)
+        assert "The context is 500 tokens." in user.prose
+        assert prompts[-1][::2] == ["A" * 40, "B" * 40, "C"]
+        await user.say("/set context default")
+        assert user.session.model.stats().context_limit == 2048
+
+
+async def test_a_context_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
+    model = write_scripted_model(tmp_path, ["Okay."], max_position_embeddings=10**12)
+    async with chatting(model, context=100) as user:
+        for text in (f"/set context {10**11}", "hi"):
+            await user.say(text)
+        assert (user.contents, user.session.model.stats().context_limit) == (["hi", "Okay."], 100)
+
+
+async def test_set_stop(tmp_path):
+    async with chatting(write_scripted_model(tmp_path, ["One, two", ".\n\nUser", ": three"])) as user:
+        for text in ('/set stop "\\n\\nUser:" END', "a", "/set stop two", "b", "/set stop default", "c"):
+            await user.say(text)
+        assert user.contents[1::2] == ["One, two.", "One, ", "One, two.\n\nUser: three"]
+
+
+async def test_pasted_code_is_drawn_as_code_and_sent_as_typed(talker):
+    text = "Why **this**?\n```c\nint x = 1;\n```\nOr:\n\ndef f(n):\n    return n\n\nThanks,\n  - and *bye*"
+    async with chatting(talker) as user:
+        await user.say(text)
+        lines = [line for run in user.app.transcript.messages[0].runs for line in run]
+        as_code = [line.text.strip() for line in lines if any(each.style and each.style.bgcolor for each in line)]
+        assert as_code == ["int x = 1;", "def f(n):", "return n"]
+        assert all(prose in user.screen for prose in ("Why **this**?", "Or:", "  - and *bye*"))
+        assert user.contents[0] == text
 
 
 async def test_a_base_model_runs_as_plain_completion(tmp_path):

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 from mlxmoe_chat.widgets import markdown
@@ -55,3 +56,76 @@ def test_long_lines_of_code_wrap_without_losing_wide_characters():
     document.set("```nonsense\nx" + "猫" * 30 + "\n```")
     assert "".join(text_of(document)).count("猫") == 30
     assert {line.cell_length for line in document.lines} == {21}
+
+
+HARD = {
+    "deep list": "".join("  " * n + f"- A{n}Z\n" for n in range(40)) + "\nAafterZ",
+    "deep quote": ">" * 200 + " A1Z\n\nA2Z",
+    "deep emphasis": "*" * 90 + "A1Z" + "*" * 90 + " " + "[" * 90 + "A2Z](A3Z) A4Z",
+    "pipes in code": "| op | means |\n|---|---|\n| `A1Z || A2Z` | A3Z |",
+    "extra cells": "> | a |\n> |---|\n> | A1Z | A2Z |",
+    "wide table": "|" + "c|" * 40 + "\n|" + "-|" * 40 + "\n|" + "".join(f"A{n}Z|" for n in range(40)),
+    "wide header": "|" + "".join(f"A{n}Z|" for n in range(40)) + "\n|" + "-|" * 40,
+    "after a fence": "```python A1Z\nA2Z\n```\n\n```A3Z\n```",
+    "links": '[A1Z](A2Z猫Z "A3Z") ![A4Z](A5Z) <http://A6Z>',
+}
+
+
+def shown_words(document):
+    return "".join("".join(text_of(document)).split()).replace("▌", "")
+
+
+@pytest.mark.parametrize("width", [12, 40, 300])
+@pytest.mark.parametrize("kind", HARD)
+def test_no_text_is_hidden_however_deep_or_wide(kind, width):
+    document = GrowingMarkdown(width, PALETTE)
+    document.set(HARD[kind])
+    assert [word for word in re.findall(r"A\w+Z", HARD[kind]) if word not in shown_words(document)] == []
+    assert max(line.cell_length for line in document.lines) <= width
+
+
+def test_nor_in_random_markdown_whether_streamed_or_whole():
+    marks = [
+        *"\n\n\n\n|*`>[]()<#\\",
+        "\n\n",
+        "- ",
+        "1. ",
+        "7) ",
+        "    ",
+        "```",
+        "~~",
+        "\n|-|-|\n",
+        "](",
+        ' "',
+        '")',
+        "\n---\n",
+    ]
+    rng = random.Random(1)
+    for _ in range(150):
+        letters = [chr(0x4E00 + n) for n in range(rng.randint(1, 60))]
+        text = "".join("".join(rng.choices(marks, k=rng.randint(0, 4))) + letter for letter in letters)
+        whole, streamed = (GrowingMarkdown(rng.choice([10, 25, 80]), PALETTE) for _ in range(2))
+        whole.set(text)
+        for at in range(0, len(text), 40):
+            streamed.append(text[at : at + 40])
+        assert set(letters) <= set(shown_words(whole)) & set(shown_words(streamed)), text
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("1. **a**\n1. b\n5. c", ["1. a", "1. b", "5. c"]),
+        ("| op | is |\n|---|---|\n| `a || b` | *or* |", ["op is", "─", "a || b or"]),
+        ("| a |\n|---|\n| b | * |", ["| a |", "|---|", "| b | * |"]),
+        (
+            "|name|age|colour|\n|-|-|-|\n|Rumpelstiltskin|**9**|green or blue|",
+            ["name: Rumpelstiltskin", "age: 9", "colour: green or blue"],
+        ),
+        ("[a](b/猫) &amp; `&copy;`", ["a (b/猫) & &copy;"]),
+        ("```py\nx\n```\n```main.py\ny\n```", ["x", "", "main.py", "y"]),
+    ],
+)
+def test_awkward_markdown_is_still_drawn_well(text, lines):
+    document = GrowingMarkdown(30, PALETTE)
+    document.set(text)
+    assert [re.sub("─+", "─", " ".join(line.split())) for line in text_of(document)] == lines

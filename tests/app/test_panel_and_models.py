@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
+from mlxmoe_chat.readings import Reading
 from mlxmoe_chat.widgets import expert_map
 
 import mlxmoe
@@ -38,7 +39,7 @@ async def test_the_panel_shows_the_engines_figures(slow_olmoe):
         await user.pilot.resize_terminal(80, 24)
         await user.until(lambda: "Memory" not in user.screen and f"{figures[0]} · " in user.screen)
         await user.press("f2")
-        assert "tok/s" not in user.screen
+        assert "MB/s" not in user.screen
 
 
 async def test_the_cache_is_resized_in_mid_chat(olmoe):
@@ -50,6 +51,23 @@ async def test_the_cache_is_resized_in_mid_chat(olmoe):
         stats = user.session.model.stats()
         assert (stats.placement, stats.expert_bytes) == ("streamed", 300_000)
         assert stats.cached_tokens > 0
+
+
+async def test_the_memory_bar_has_a_share_for_each_use_and_the_legend_has_every_mark(talker):
+    sizes = dict(shared_bytes=2000, expert_bytes=20_000, kv_bytes=10_000, prefix_bytes=6000, memory_bytes=34_000)
+    layers = ("..oo.o#.>." * 6,) * 2
+    stats = mlxmoe.Stats("mlx", "streamed", 99, cached_tokens=70, disk_cached_tokens=50, expert_map=layers, **sizes)
+    async with chatting(talker) as user:
+        panel = user.app.panel
+        panel.show(Reading("m", stats, None, (), 0, 10**9, 0))
+        lines = [" ".join(line.split()) for line in panel.text.splitlines()]
+        shares = panel._lines[next(n for n, line in enumerate(lines) if line.startswith("Memory")) + 1]
+        assert [len(text) for text, _ in shares] == [2, 20, 4, 6, 2]
+        assert len({style for _, style in shares}) == 5
+        assert {"━ running sequences 4.0 kB", "━ kept prefixes 6.0 kB"} <= set(lines)
+        assert {"reused from memory 20", "reused from disk 50"} <= set(lines)
+        assert len(set(lines[-3])) == 5
+        assert set(lines[-3]) <= set(lines[-2] + lines[-1])
 
 
 def test_a_large_map_is_scaled_down():

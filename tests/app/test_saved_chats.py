@@ -6,6 +6,7 @@ from mlxmoe_chat import files
 from mlxmoe_chat.chats import Chat, Message, read_chat, saved_chats
 
 from tests.support.chatting import chatting
+from tests.support.running import refuses
 
 # As written by the first release. Every later one must open it, whole.
 VERSION_1 = {
@@ -31,10 +32,31 @@ def store(name, content):
     return path
 
 
-def test_version_1_opens_and_is_what_we_write():
-    chat = read_chat(path := store("old", VERSION_1))
+def test_version_1_opens_whole_and_is_left_alone_until_it_changes():
+    path = store("old", VERSION_1)
+    chat = read_chat(path)
+    assert json.loads(path.read_text("utf-8")) == VERSION_1
     chat.save()
-    assert json.loads(path.read_text("utf-8")) == VERSION_1 | {"updated": chat.updated}
+    added = [{"attached": 0, "record": None, "id": n, "parent": parent} for n, parent in enumerate([None, 0])]
+    messages = [old | new for old, new in zip(VERSION_1["messages"], added, strict=True)]
+    changes = {"version": 2, "updated": chat.updated, "open": 1, "messages": messages}
+    assert json.loads(path.read_text("utf-8")) == VERSION_1 | changes
+    assert read_chat(path) == chat
+
+
+@pytest.mark.parametrize(
+    ("first", "title"),
+    [
+        ("my notes.txt:\n````\none\n```\n\n````\n\nMakefile:\n```\nall:\n```\n\nSum these up", "Sum these up"),
+        ("Fix this:\n```\nint x\n```\n\nplease", "Fix this: please"),
+        ("import os\nos.exit(0)\n\nWhy does it fail?", "Why does it fail?"),
+        ("```\nonly code\n```", "``` only code ```"),
+        ("word " * 50, ("word " * 12)[:59] + "…"),
+    ],
+)
+def test_the_title_comes_from_the_question(first, title):
+    chat = read_chat(store("old", VERSION_1 | {"name": "", "messages": [{"role": "user", "content": first}]}))
+    assert (chat.title, chat.messages[0].content) == (title, first)
 
 
 async def test_a_question_is_saved_before_its_reply_and_a_reply_when_quitting(slow_olmoe):
@@ -48,12 +70,14 @@ async def test_a_question_is_saved_before_its_reply_and_a_reply_when_quitting(sl
 
 async def test_search_open_name_and_export(talker, tmp_path, answer):
     store("trip", VERSION_1)
-    store("other", VERSION_1 | {"name": "Soup", "messages": [{"role": "user", "content": "leeks"}]})
+    recipe = "Onions first.\n" + "Then, " * 40 + "two Leeks.\nSalt last."
+    store("other", VERSION_1 | {"name": "Soup", "messages": [{"role": "user", "content": recipe}]})
     async with chatting(talker) as user:
         await user.press("ctrl+o")
         assert "Trip" in user.screen
         await user.press(*"leek")
         assert ("Soup" in user.screen, "Trip" in user.screen) == (True, False)
+        assert ("two Leeks." in user.screen, "Onions" in user.screen) == (True, False)
         await user.press("escape")
         for text in (
             "/load Trip",
@@ -77,7 +101,7 @@ def test_windows_never_clobber_each_other():
 
     def talk(number):
         for turn in range(3):
-            windows[number].messages.append(Message("user", f"{number}.{turn} \ud83d"))
+            windows[number].put(2 + turn, Message("user", f"{number}.{turn} \ud83d"))
             windows[number].save()
 
     with ThreadPoolExecutor(8) as pool:
@@ -93,14 +117,22 @@ def test_windows_never_clobber_each_other():
         json.dumps(VERSION_1)[:99],
         "",
         "[]",
-        VERSION_1 | {"version": 2},
+        VERSION_1 | {"version": 3},
+        VERSION_1 | {"version": 2, "open": 0, "messages": [{"role": "user", "content": "", "id": 0, "parent": 0}]},
+        VERSION_1 | {"version": 2, "open": 1, "messages": [{"role": "user", "content": ""}]},
+        VERSION_1 | {"version": 2, "open": 0, "messages": [{"role": "user", "content": "", "record": {"tokens": 1}}]},
         VERSION_1 | {"messages": [{"role": 1, "content": 2}]},
         VERSION_1 | {"sampling": {"top_p": 9}},
     ],
-    ids=["cut", "empty", "list", "newer", "types", "range"],
+    ids=["cut", "empty", "list", "newer", "loop", "open", "record", "types", "range"],
 )
-async def test_a_damaged_file_is_reported_and_left_alone(talker, content):
-    path = store("broken", content)
+def test_damage_is_found(content):
+    with refuses("broken.json is damaged or unknown"):
+        read_chat(store("broken", content))
+
+
+async def test_a_damaged_file_is_reported_and_left_alone(talker):
+    path = store("broken", json.dumps(VERSION_1)[:99])
     before = path.read_bytes()
     async with chatting(talker, chat=Chat(id="broken"), size=(240, 45)) as user:
         await user.say("hi")
@@ -116,3 +148,27 @@ async def test_a_chat_that_cannot_be_saved_says_so_and_goes_on(talker, home, ans
         await user.say("hi")
         assert "The chat is not saved" in user.prose
         assert user.contents == ["hi", answer]
+
+
+async def test_delete_asks_first(talker):
+    trip = store("trip", VERSION_1)
+    async with chatting(talker) as user:
+        for text in ("/delete", "/delete Tripe", "hi", "/delete"):
+            await user.say(text)
+        assert all(text in user.prose for text in ("nothing to delete", "no saved chat called 'Tripe'"))
+        assert "Delete 'hi', with all its 2 messages?" in user.screen
+        await user.press("enter", "escape")
+        assert len(saved_chats()[0]) == 2
+        await user.say("/delete")
+        await user.press("y")
+        await user.settle()
+        assert (user.contents, list(files.chats_folder().iterdir())) == ([], [trip])
+        await user.say("/delete Trip")
+        store("trip", VERSION_1 | {"system": "Changed meanwhile."})
+        await user.press("y")
+        await user.settle()
+        assert "Another window has changed this chat, so it is kept" in user.prose
+        await user.say("/delete Trip")
+        await user.press("y")
+        await user.settle()
+        assert not trip.exists()

@@ -4,6 +4,7 @@ import io
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from mlxmoe_chat.chats import saved_chats
 from mlxmoe_chat.main import main
 
 from mlxmoe.cli import flags
-from tests.support.chatting import chatting
+from tests.support.hub import REPO
 from tests.support.running import refuses
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]
@@ -42,7 +43,7 @@ def test_settings_and_prompts_as_editors_save_them(run, talker, answer, tmp_path
     (tmp_path / "prompt").write_bytes("Héllo\r\n".encode(encoding))
     assert files.read_text(tmp_path / "prompt") == "Héllo\n"
     assert run("--prompt-file", tmp_path / "prompt")[:2] == (0, "# Title\n\n\n")
-    assert run("-m", 99, stdin="Héllo\r\n".encode(encoding)) == (0, answer + "\n", "Private musing.")
+    assert run("-m", 99, "--disk-cache", 0, stdin="Héllo\r\n".encode(encoding)) == (0, answer + "\n", "Private musing.")
     assert saved_chats() == ([], [])
 
 
@@ -51,7 +52,7 @@ def test_flags_win_and_widths_stay_with_their_model():
     assert settings.combine({}, {}).model.widths == {"bits": 8, "expert_bits": 4}
     from_file = {"model": "a", "bits": 4, "top_k": 5, "cache": "1GB"}
     assert settings.combine(from_file, {"top_k": 6}) == settings.Settings(
-        settings.ModelChoice("a", {"bits": 4}), {"cache": "1GB"}, {"top_k": 6}
+        settings.ModelChoice("a", {"bits": 4}), {"cache": "1GB", "disk_cache": "10GB"}, {"top_k": 6}
     )
     assert settings.combine(from_file, {"model": "b"}).model == settings.ModelChoice("b")
 
@@ -61,7 +62,20 @@ def test_flags_win_and_widths_stay_with_their_model():
     [
         ("temprature = 1", "did you mean temperature"),
         ('temperature = "warm"', "temperature must be a number"),
-        ("cache = 8GB", "not valid TOML.*line 1"),
+        ("cache = 8GB", "not valid TOML.*line 1.*`cache = 8GB`. Text needs quotes"),
+        ("seed = 1\nmodel = ~/a.gguf", "line 2.*Text needs quotes"),
+        ("system = “Be brief”", "not curly"),
+        ('system = "Be brief”\n', "not curly"),
+        ('system = "Be brief\n', "closing quote is missing"),
+        ('system = """Be\nbrief\n', "three quotes is never closed"),
+        ('model = "my\\ models"', "backslash"),
+        ("seed = 1\nseed = 2\n", "line 2.*given twice"),
+        ("seed: 1", "name = value"),
+        ("seed =\n", "value is missing"),
+        ("prefetch = False", "lower case"),
+        ("temperature = 0,7", "Write a number"),
+        ("{\\rtf1\\ansi seed = 1}", "rich text"),
+        ("[sampling\n", r"Expected '\]'.*`\[sampling`.$"),
         ('cache = "lots"', "cache must be"),
         ("model = 3", "model must be text"),
         ("[sampling]\ntop_k = 1", "not in a table"),
@@ -76,20 +90,40 @@ def test_a_mistyped_setting_is_named(run, text, message):
     assert (status, out, err.count("\n")) == (1, "", 1)
 
 
-async def test_read(talker, tmp_path):
-    cases = {"binary": b"\x89PNG\r\n\x1a\n\0\0", "too large": b"a" * 1_000_001, "not UTF-8": "café".encode("cp1252")}
-    (tmp_path / "my notes.txt").write_bytes("line ```one\r\nline two\r\n".encode("utf-16"))
-    async with chatting(talker) as user:
-        for message, data in cases.items():
-            (tmp_path / "file").write_bytes(data)
-            await user.say(f"/read {tmp_path}/file")
-            assert message in user.prose
-        for name, message in (("gone", "No such file"), ("", "not a file")):
-            await user.say(f"/read {tmp_path}/{name}")
-            assert message in user.prose
-        await user.say(f"/read {tmp_path}/my\\ notes.txt")
-        await user.say("Sum it up")
-        assert user.contents[0] == "my notes.txt:\n````\nline ```one\nline two\n````\n\nSum it up"
+def test_it_starts_with_the_model_last_used(run, talker, olmoe, answer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(talker, "mine")
+    assert run("--model", "mine", "-p", "hi")[1] == answer + "\n"
+    monkeypatch.chdir(olmoe)
+    assert run("-p", "hi")[1] == answer + "\n"
+    last = settings.last_model()
+    for layer, source in (({"model": "a"}, "a"), ({"bits": 4}, settings.DEFAULT_MODEL), ({"seed": 1}, last.source)):
+        assert settings.combine(layer, {}, last_used=last).model.source == source
+    shutil.rmtree(tmp_path / "mine")
+    assert f"Cannot open the model last used, {tmp_path}/mine" in run("-p", "hi")[2]
+    for damaged in ("", "[]", '{"format": "mlxmoe-last-model", "version": 1, "model": "a", "widths": {"bits": 7}}'):
+        files.last_model_file().write_text(damaged)
+        assert settings.last_model() is None
+
+
+def test_the_model_last_used_is_not_downloaded_again_unasked(run, hub):
+    settings.remember_model(settings.ModelChoice(REPO))
+    status, _, err = run("-p", "hi", "-m", 1)
+    assert (status, "no longer on this machine" in err) == (1, True)
+    assert run("--model", REPO, "-p", "hi", "-m", 1)[0] == run("-p", "hi", "-m", 1)[0] == 0
+
+
+def test_the_disk_cache_is_on_and_says_so(run, talker):
+    assert "cached on disk, up to 10GB" in run("--model", talker, "-p", "hi")[2]
+    write_settings("disk_cache = 0")
+    assert "disk" not in run("-p", "hi")[2]
+    assert "up to 1GB" in run("-p", "hi", "--disk-cache", "1GB")[2]
+
+
+def test_stop_is_a_flag_and_a_setting(run, talker):
+    write_settings(f'model = "{talker}"\nstop = ["Use"]')
+    assert run("-p", "hi")[1] == "# Title\n\n\n"
+    assert run("-p", "hi", "--stop", "Title", "--stop", "Use")[1] == "# \n"
 
 
 def test_the_window_does_not_wait_for_the_engines_imports():
@@ -133,6 +167,7 @@ def test_quitting_restores_the_terminal(olmoe, moment, act):
     assert (status, is_restored) == (0, True)
     assert output.rindex(b"\x1b[?1049l") > output.rindex(b"\x1b[?1049h")
     assert b"Traceback" not in output
+    assert b"recommend" in output  # it is the first start
 
 
 def test_a_kill_loses_only_the_reply_and_the_chat_resumes(run, olmoe):

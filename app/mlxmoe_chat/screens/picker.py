@@ -1,7 +1,9 @@
 """A list to search and choose from."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
 from textual import on
@@ -10,11 +12,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
+from textual.style import Style
 from textual.widgets import Input, OptionList
 
 from mlxmoe_chat.visible import visible
 
 T = TypeVar("T")
+BEFORE_MATCH, EXCERPT = 24, 200  # characters
 
 
 @dataclass
@@ -22,11 +26,33 @@ class Choice(Generic[T]):
     value: T
     title: str
     detail: str
-    more: str = ""  # searched, but not shown
+    texts: Sequence[str] = ()  # searched too, and the line that matches is shown
+
+    @cached_property
+    def _folded(self) -> list[str]:
+        return [text.casefold() for text in self.texts]
 
     def matches(self, search: str) -> bool:
-        text = f"{self.title} {self.detail} {self.more}".casefold()
-        return all(word in text for word in search.casefold().split())
+        texts = [f"{self.title} {self.detail}".casefold(), *self._folded]
+        return all(any(word in text for text in texts) for word in search.casefold().split())
+
+    def best_line(self, search: str) -> tuple[int, str] | None:
+        """The first line that has the most of these words, and which of the texts it is in."""
+        words, best, most = search.casefold().split(), None, 0
+        for place, text in enumerate(self._folded):
+            for line in self.texts[place].splitlines() if sum(word in text for word in words) > most else ():
+                if (count := sum(word in line.casefold() for word in words)) > most:
+                    best, most = (place, line), count
+        return best
+
+    def shown(self, search: str) -> Content:
+        lines = [Content.styled(visible(self.title), "bold"), Content.styled(visible(self.detail), "dim")]
+        if found := self.best_line(search):
+            words, line = re.compile("|".join(map(re.escape, search.split())), re.IGNORECASE), found[1].strip()
+            start = max(0, (match.start() if (match := words.search(line)) else 0) - BEFORE_MATCH)
+            excerpt = "…" * bool(start) + line[start : start + EXCERPT] + "…" * (len(line) > start + EXCERPT)
+            lines.append(Content(visible(excerpt)).highlight_regex(words, style=Style(reverse=True)))
+        return Content("\n").join(lines)
 
 
 class Picker(ModalScreen[T | None]):
@@ -58,10 +84,7 @@ class Picker(ModalScreen[T | None]):
     def refill(self) -> None:
         place = self.options.highlighted or 0
         self._shown = [choice for choice in self.choices if choice.matches(self.search.value)]
-        self.options.set_options(
-            Content.assemble((visible(choice.title), "bold"), "\n", (visible(choice.detail), "dim"))
-            for choice in self._shown
-        )
+        self.options.set_options(choice.shown(self.search.value) for choice in self._shown)
         self.options.highlighted = min(place, len(self._shown) - 1) if self._shown else None
 
     def action_move(self, step: int) -> None:

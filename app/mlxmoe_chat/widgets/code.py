@@ -4,20 +4,27 @@ from collections.abc import Iterator
 from functools import cache
 
 from pygments.lexer import Lexer
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
+from pygments.lexers import get_all_lexers, get_lexer_by_name
 from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from rich.syntax import Syntax, TokenType
 
+MOST_HIGHLIGHTED = 50_000  # characters; the window would stand still for more
+
+
+@cache
+def _languages() -> frozenset[str]:
+    return frozenset(alias for _, aliases, *_ in get_all_lexers(plugins=False) for alias in aliases)
+
+
+def is_language(name: str) -> bool:
+    return name.strip().lower() in _languages() or name.strip() in ("", "plaintext", "txt")
+
 
 @cache
 def _lexer(language: str) -> Lexer:
-    try:
-        return get_lexer_by_name(language, stripnl=False)
-    except ClassNotFound:
-        return _lexer("text")
+    return get_lexer_by_name(language if language in _languages() else "text", stripnl=False)
 
 
 @cache
@@ -26,7 +33,7 @@ def _style(theme: str, kind: TokenType, background: Style) -> Style:
 
 
 def highlighted(code: str, language: str, theme: str, background: Style, width: int) -> Iterator[Segment]:
-    tokens = _lexer(language).get_tokens(code.expandtabs(4))
+    tokens = _lexer(language.lower() if len(code) <= MOST_HIGHLIGHTED else "text").get_tokens(code.expandtabs(4))
     segments = (Segment(text, _style(theme, kind, background)) for kind, text in tokens)
     for line in Segment.split_lines(Segment.simplify(segments)):
         for row in _wrapped(line, max(2, width - 2)):

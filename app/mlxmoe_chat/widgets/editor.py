@@ -3,6 +3,7 @@
 import os.path
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from textual import events
@@ -13,6 +14,7 @@ from textual.widgets import TextArea
 from mlxmoe_chat.visible import visible
 
 NEW_LINE_KEYS = ("ctrl+j", "shift+enter", "alt+enter")
+PASSED_KEYS = ("left", "right", "tab", "shift+tab")
 
 
 class Editor(TextArea):
@@ -30,6 +32,12 @@ class Editor(TextArea):
     class Scrolled(Message):
         pages: int
 
+    @dataclass
+    class Passed(Message):
+        """A key that has nothing to do in an empty editor, and is the transcript's."""
+
+        key: str
+
     def __init__(self, completions: Callable[[str], list[str]]) -> None:
         super().__init__(placeholder="Send a message, or / for commands", highlight_cursor_line=False)
         self.cursor_blink = False
@@ -43,12 +51,15 @@ class Editor(TextArea):
         self.move_cursor(self.document.end)
 
     def remember(self, *texts: str) -> None:
-        self._sent = [text for text in self._sent if text not in texts] + list(texts)
+        self._sent = list(dict.fromkeys(reversed([*self._sent, *texts])))[::-1]  # each where it came last
         self._steps_back = 0
 
     async def _on_key(self, event: events.Key) -> None:
         # Not bindings, which run out of order with the characters around them when keys come fast.
-        actions = {"enter": self._submit, "tab": self._complete} | dict.fromkeys(NEW_LINE_KEYS, self._new_line)
+        actions: dict[str, Callable[[], None]] = {"enter": self._submit, "tab": self._complete}
+        actions |= dict.fromkeys(NEW_LINE_KEYS, self._new_line)
+        if not self.text:
+            actions |= {key: partial(self._pass, key) for key in PASSED_KEYS}
         if event.key in actions:
             event.stop()
             event.prevent_default()
@@ -64,12 +75,16 @@ class Editor(TextArea):
             self.put("")
             self.post_message(self.Submitted(text))
 
+    def _pass(self, key: str) -> None:
+        self.post_message(self.Passed(key))
+
     def _new_line(self) -> None:
         self.replace("\n", *self.selection, maintain_selection_offset=False)
 
     def _complete(self) -> None:
         if options := self._completions(self.text):
-            self.put(f"{options[0]} " if len(options) == 1 else os.path.commonprefix(options))  # noqa: RUF071
+            is_whole = len(options) == 1 and not options[0].endswith("/")  # a folder's name goes on
+            self.put(os.path.commonprefix(options) + " " * is_whole)  # noqa: RUF071
 
     def action_delete_or_quit(self) -> None:
         if self.text:

@@ -1,30 +1,42 @@
 """The things in a transcript. Each draws itself as a few runs of lines."""
 
-from rich.segment import Segment
+from pathlib import Path
+
 from rich.style import Style
 from rich.text import Text
 from textual.strip import Strip
 
 import mlxmoe
+from mlxmoe_chat.chats import Record
+from mlxmoe_chat.events import Shown
+from mlxmoe_chat.typed_text import split_code
 from mlxmoe_chat.visible import visible
-from mlxmoe_chat.widgets.markdown import GrowingMarkdown, draw
+from mlxmoe_chat.widgets.markdown import GrowingMarkdown, draw, draw_code
 from mlxmoe_chat.widgets.palette import Palette
 
 FOLDED_LINES = 12
-BOLD = Style(bold=True)
+FOLDED_FILE_LINES = 5
+BOLD, SELECTED = Style(bold=True), Style(reverse=True)
 GAP = [Strip([])]
-
-
-def _label(text: str, style: Style) -> list[Strip]:
-    return [Strip([Segment(text, style)])]
 
 
 class Entry:
     is_folded = True
-    runs: list[list[Strip]]
+    runs: list[list[Strip]] | None = None  # until it comes into view
+    height = 4  # a guess, until then
 
     def draw(self, width: int, palette: Palette) -> None:
         raise NotImplementedError
+
+    def _set_runs(self, *runs: list[Strip]) -> None:
+        self.runs, self.height = list(runs), sum(map(len, runs))
+
+    def line(self, number: int) -> Strip:
+        for run in self.runs or ():
+            if number < len(run):
+                return run[number]
+            number -= len(run)
+        return Strip([])
 
 
 class NoticeEntry(Entry):
@@ -33,30 +45,55 @@ class NoticeEntry(Entry):
 
     def draw(self, width: int, palette: Palette) -> None:
         style = palette.error if self.is_error else palette.muted
-        self.runs = [draw(Text(visible(self.text)), width, palette, style), GAP]
+        self._set_runs(draw(Text(visible(self.text)), width, palette, style), GAP)
 
 
-class Question(Entry):
-    """Shown as typed, not as Markdown."""
+class MessageEntry(Entry):
+    is_selected = False
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, shown: Shown) -> None:
+        self.shown = shown
+
+    def _heading(self, name: str, style: Style, width: int, palette: Palette) -> list[Strip]:
+        heading = Text.assemble((name, style + BOLD + (SELECTED if self.is_selected else None)))
+        if self.shown.versions > 1:
+            heading.append(f"  ← {self.shown.version}/{self.shown.versions} →", palette.muted)
+        return draw(heading, width, palette)
+
+
+class Question(MessageEntry):
+    """Shown as typed, not as Markdown, but for its code."""
 
     def draw(self, width: int, palette: Palette) -> None:
-        shown = "\n".join(self.text[: FOLDED_LINES * width].split("\n")[:FOLDED_LINES]) if self.is_folded else self.text
-        hidden = len(self.text.rstrip()) - len(shown)
-        more = _label(f"▸ {hidden:,} more characters (Ctrl+T)", palette.muted) if hidden > 0 else []
-        self.runs = [_label("You", palette.accent + BOLD), draw(Text(visible(shown)), width, palette), more, GAP]
+        message = self.shown.message
+        self._set_runs(
+            self._heading("You", palette.accent, width, palette),
+            self._folded(message.content[: message.attached].rstrip(), FOLDED_FILE_LINES, width, palette),
+            self._folded(message.typed.rstrip(), FOLDED_LINES, width, palette),
+            GAP,
+        )
+
+    def _folded(self, text: str, most_lines: int, width: int, palette: Palette) -> list[Strip]:
+        shown = "\n".join(text[: most_lines * width].split("\n")[:most_lines]) if self.is_folded else text
+        lines = []
+        for part, language in split_code(shown) if shown else ():
+            lines += (
+                draw_code(part, language, width, palette) if language else draw(Text(visible(part)), width, palette)
+            )
+        if hidden := len(text) - len(shown):
+            lines += draw(Text(f"▸ {hidden:,} more characters (Ctrl+T)"), width, palette, palette.muted)
+        return lines
 
 
-class Reply(Entry):
-    def __init__(self, answer: str = "", reasoning: str = "", is_growing: bool = False) -> None:
-        self.answer, self.reasoning, self.is_growing = answer, reasoning, is_growing
-        self._needs_redraw = False
+class Reply(MessageEntry):
+    def __init__(self, shown: Shown) -> None:
+        super().__init__(shown)
+        self.answer, self.reasoning, self.record = shown.message.content, shown.message.reasoning, shown.message.record
+        self.is_growing = self._needs_redraw = False
 
     def add(self, chunk: mlxmoe.Chunk) -> None:
         if chunk.answer_was_reasoning:
-            self.reasoning, self.answer, self._needs_redraw = self.answer, "", True
+            self.reasoning, self.answer, self._needs_redraw = self.reasoning + self.answer, "", True
         self.reasoning += chunk.reasoning
         self.answer += chunk.answer
 
@@ -78,9 +115,24 @@ class Reply(Entry):
         if (new := self.reasoning[self._drawn[1] :]) and not self.is_folded:
             self._reasoning.append(new)
         self._drawn = (len(self.answer), len(self.reasoning))
-        self.runs = [_label("Assistant", self._palette.primary + BOLD)]
+        width, palette = self._width, self._palette
+        runs = [self._heading("Assistant", palette.primary, width, palette)]
         if self.reasoning.strip():
             state = "Thinking…" if self.is_growing and not self.answer else "Reasoning"
-            title = f"{'▸' if self.is_folded else '▾'} {state} {len(self.reasoning):,} characters (Ctrl+T)"
-            self.runs += [_label(title, self._palette.muted), self._reasoning.lines, [] if self.is_folded else GAP]
-        self.runs += [self._answer.lines, GAP]
+            title = Text(f"{'▸' if self.is_folded else '▾'} {state} {len(self.reasoning):,} characters (Ctrl+T)")
+            runs += [draw(title, width, palette, palette.muted), self._reasoning.lines, [] if self.is_folded else GAP]
+        footer = draw(Text(_summary(self.record)), width, palette, palette.quiet) if self.record else []
+        self._set_runs(*runs, self._answer.lines, footer, GAP)
+
+
+def _summary(record: Record) -> str:
+    """A line for the reply, and one for its prompt if any of that was reused or left out."""
+    speed = f" · {record.tok_s:.1f} tok/s" * bool(record.tok_s)
+    text = f"{visible(Path(record.model).name)} · {record.tokens:,} token{'s' * (record.tokens != 1)}{speed}"
+    if record.cached_tokens or record.dropped_turns:
+        in_memory = record.cached_tokens - record.disk_cached_tokens
+        text += f"\nprompt: {record.prompt_tokens:,} tokens, {in_memory:,} from memory, "
+        text += f"{record.disk_cached_tokens:,} from disk"
+    if record.dropped_turns:
+        text += f"; {record.dropped_turns:,} oldest turn{'s' * (record.dropped_turns != 1)} left out"
+    return text

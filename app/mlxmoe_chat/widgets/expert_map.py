@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 
 ON_DISK, PARTLY, IN_MEMORY, FIRING, READING = "·", "▫", "▪", "█", "▼"
+LEGEND = (  # two lines of it
+    {FIRING: "firing", IN_MEMORY: "in memory", READING: "reading"},
+    {ON_DISK: "on disk", PARTLY: "some in memory"},
+)
 _GLYPHS = str.maketrans(".o#>", ON_DISK + IN_MEMORY + FIRING + READING)
 
 

@@ -47,8 +47,9 @@ class LinesWidget(Widget):
 def bar(shares: Sequence[tuple[float, Style]], width: int, rest: Style) -> Line:
     """Each share of the whole, side by side. One that is not nothing gets at least a cell."""
     pieces, left = [], width
-    for share, style in shares:
-        cells = min(left, max(round(share * width), share > 0))
+    for place, (share, style) in enumerate(shares):
+        for_later = sum(later > 0 for later, _ in shares[place + 1 :])
+        cells = max(0, min(left - for_later, max(round(share * width), share > 0)))
         pieces.append(("━" * cells, style))
         left -= cells
     return [*pieces, ("─" * left, rest)]

@@ -1,29 +1,47 @@
 """Draws Markdown as lines, at a cost for each new token that does not grow with the text.
 
 Textual's own Markdown widget lays out every block again on each update, and a long code block is one block.
+No text may vanish: each block is checked once it is drawn, and one that has lost any is shown as it was written.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import dropwhile, pairwise
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich import markdown
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.style import Style
 from rich.table import Table
+from rich.text import Text
 from rich.theme import Theme
 from textual.strip import Strip
 
 from mlxmoe_chat.visible import visible
-from mlxmoe_chat.widgets.code import highlighted
+from mlxmoe_chat.widgets.code import highlighted, is_language
 from mlxmoe_chat.widgets.palette import Palette
 
 MAX_TAIL = 600  # characters that are drawn again as a reply grows
+MAX_NESTING = 64  # the parser drops what is deeper, and all that follows
+LEAST_COLUMN = 10  # cells; a table that cannot give each column this much is drawn as a list
+MARKUP = re.compile(r"&#?\w+;|[\s*_~`#>|:+\-=\\\[\]()<]")  # what drawing may use up
+CODE_SPAN, PIPE = re.compile(r"(`+)[^`\n]+\1"), re.compile(r"(?<!\\)\|")
+
+
+class _Parser(MarkdownIt):
+    def normalizeLink(self, url: str) -> str:
+        return visible(url)  # it is only shown
+
 
 # HTML, link definitions and images would each make text vanish: Vec<T>, "[note]: text", ![alt](place).
-PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable(["reference", "image"])
+PARSER = _Parser("commonmark", {"html": False, "maxNesting": MAX_NESTING})
+PARSER.enable(["strikethrough", "table"]).disable(["reference", "image"])
 
 
 def code_blocks(text: str) -> list[str]:
@@ -41,11 +59,40 @@ class _Heading(markdown.Heading):
         yield self.text  # Rich would centre it
 
 
+class _Item(markdown.ListItem):
+    """Keeps the number that it was given, where Rich would count for itself."""
+
+    number = ""
+
+    @classmethod
+    def create(cls, markdown: markdown.Markdown, token: Token) -> "_Item":
+        item = cls()
+        item.number = token.info + token.markup
+        return item
+
+    def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
+        label = f" {self.number.rjust(len(str(last_number - 1)) + 1)} "
+        for line in console.render_lines(self.elements, options.update(width=options.max_width - len(label))):
+            yield from (Segment(label, console.get_style("markdown.item.number")), *line, Segment.line())
+            label = " " * len(label)
+
+
 class _Table(markdown.TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        names = [cell.content for cell in self.header.row.cells] if self.header and self.header.row else []
+        rows = [[cell.content for cell in row.cells] for row in self.body.rows] if self.body else []
+        widths = (max(cell_len(cell.plain) for cell in column) for column in zip(names, *rows, strict=True))
+        if sum(min(width, LEAST_COLUMN) + 3 for width in widths) > options.max_width:
+            for number, row in enumerate(rows or [[Text()] * len(names)]):
+                yield from [Text()] * bool(number)
+                for name, cell in zip(names, row, strict=True):
+                    yield Text.assemble((name.plain, "markdown.table.header"), ": ", cell)
+            return
         for table in super().__rich_console__(console, options):
-            for column in table.columns if isinstance(table, Table) else ():
-                column.overflow = "fold"  # rather than cut a long word short
+            if isinstance(table, Table):
+                table.show_edge = False
+                for column in table.columns:
+                    column.overflow = "fold"  # rather than cut a long word short
             yield table
 
 
@@ -54,6 +101,7 @@ class _Markdown(markdown.Markdown):
         "fence": _Code,
         "code_block": _Code,
         "heading_open": _Heading,
+        "list_item_open": _Item,
         "table_open": _Table,
     }
 
@@ -81,14 +129,62 @@ def draw(renderable: RenderableType, width: int, palette: Palette, style: Style 
     return Strip.from_lines(_console(width, palette).render_lines(renderable, style=style, pad=False))
 
 
-def _draw_tokens(tokens: list[Token], width: int, palette: Palette, style: Style | None) -> list[Strip]:
-    for child in (child for token in tokens for child in token.children or ()):
-        child.type = "hardbreak" if child.type == "softbreak" else child.type  # models mean their line ends
-        child.content = visible(child.content)  # an entity may have become a control character
+def draw_code(code: str, language: str, width: int, palette: Palette) -> list[Strip]:
+    block = _Code(language, _renderer(palette.is_dark).code_theme)
+    block.text = Text(visible(code))
+    return draw(block, width, palette)
+
+
+def draw_markdown(text: str, width: int, palette: Palette, style: Style | None = None) -> list[Strip]:
+    lines: list[Strip] = []
+    for source, tokens in _blocks(text):
+        if tokens[0].type == "table_open":  # models seldom escape a pipe that is in code
+            source = CODE_SPAN.sub(lambda code: PIPE.sub(r"\\|", code[0]), source)
+            tokens = PARSER.parse(source)
+        is_too_deep = max(token.level for token in tokens) >= min(MAX_NESTING, width // 3)
+        drawn = None if is_too_deep or _has_extra_cells(source, tokens) else _draw_block(tokens, width, palette, style)
+        if drawn is None or _has_lost_text(source, tokens, drawn):
+            drawn = draw(Text(source.rstrip()), width, palette, style)
+        lines += [Strip([]), *drawn] if lines else drawn
+    return lines
+
+
+def _blocks(text: str) -> Iterator[tuple[str, list[Token]]]:
+    """Each outermost block's text and tokens. Their lines count from the block's first."""
+    tokens, lines = PARSER.parse(text), text.split("\n")
+    starts = [(place, token.map[0]) for place, token in enumerate(tokens) if token.level == 0 and token.map]
+    for (first, top), (end, bottom) in pairwise([*starts, (len(tokens), len(lines))]):
+        for token in tokens[first:end]:
+            token.map = token.map and [line - top for line in token.map]
+        yield "\n".join(lines[top:bottom]), tokens[first:end]
+
+
+def _draw_block(tokens: list[Token], width: int, palette: Palette, style: Style | None) -> list[Strip]:
+    for token in tokens:
+        if token.type == "fence" and not is_language(token.info):  # such as a file's name, or the first line of code
+            token.content = f"{token.info.strip()}\n{token.content}"
+        for child in token.children or ():
+            child.type = "hardbreak" if child.type == "softbreak" else child.type  # models mean their line ends
+            child.content = visible(child.content)  # an entity may have become a control character
     renderer = _renderer(palette.is_dark)
     renderer.parsed = tokens
-    lines = draw(renderer, width, palette, style)
-    return lines[1:] if lines and not lines[0].cell_length else lines  # Rich opens a list with a blank line
+    return list(dropwhile(lambda line: not line.cell_length, draw(renderer, width, palette, style)))
+
+
+def _has_extra_cells(source: str, tokens: list[Token]) -> bool:
+    """The parser drops those that a row has beyond the header's."""
+    lines, columns = source.split("\n"), 0
+    for before, token in pairwise(tokens):
+        columns = 0 if token.type == "thead_open" else columns + (token.type == "th_open")
+        is_in_body = token.type == "td_open" and before.type == "tr_open"
+        if is_in_body and before.map and len(PIPE.findall(lines[before.map[0]].lstrip("> ").strip(" |"))) >= columns:
+            return True
+    return False
+
+
+def _has_lost_text(source: str, tokens: list[Token], drawn: list[Strip]) -> bool:
+    languages = (token.info for token in tokens if token.type == "fence")
+    return bool(Counter(MARKUP.sub("", source)) - Counter("".join([*languages, *(line.text for line in drawn)])))
 
 
 class GrowingMarkdown:
@@ -102,16 +198,16 @@ class GrowingMarkdown:
 
     def set(self, text: str) -> None:
         """Draw a whole text, which also mends the seams that `append` leaves in very long blocks."""
-        self.lines[:] = _draw_tokens(PARSER.parse(visible(text)), *self._look)
+        self.lines[:] = draw_markdown(visible(text), *self._look)
 
     def append(self, text: str) -> None:
         self._tail += visible(text)
         del self.lines[self._settled :]
         for piece, is_whole_block in self._take_settled():
-            self.lines += _draw_tokens(PARSER.parse(piece), *self._look)
+            self.lines += draw_markdown(piece, *self._look)
             self.lines += [Strip([])] if is_whole_block else []
         self._settled = len(self.lines)
-        self.lines += _draw_tokens(PARSER.parse(self._tail), *self._look)
+        self.lines += draw_markdown(self._tail, *self._look)
 
     def _take_settled(self) -> Iterator[tuple[str, bool]]:
         lines = self._tail.split("\n")

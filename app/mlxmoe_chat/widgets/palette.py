@@ -12,6 +12,7 @@ from textual.theme import Theme
 class Palette:
     is_dark: bool
     muted: Style
+    quiet: Style
     faint: Style
     primary: Style
     accent: Style
@@ -28,7 +29,7 @@ def palette_of(theme: Theme) -> Palette:
 @cache
 def _palette(is_dark: bool, background: str, *colours: str) -> Palette:
     page, ink = Color.parse(background), Color.parse("white" if is_dark else "black")
-    muted, faint = (Style(color=page.blend(ink, share).hex6) for share in (0.6, 0.28))
+    muted, quiet, faint = (Style(color=page.blend(ink, share).hex6) for share in (0.6, 0.46, 0.28))
     # Moved towards the ink, so that they can be read as text.
     primary, accent, success, error = (Style(color=Color.parse(each).blend(ink, 0.25).hex6) for each in colours)
-    return Palette(is_dark, muted, faint, primary, accent, success, error, page.blend(ink, 0.07).hex6)
+    return Palette(is_dark, muted, quiet, faint, primary, accent, success, error, page.blend(ink, 0.07).hex6)

@@ -10,6 +10,7 @@ from mlxmoe_chat.readings import Reading
 from mlxmoe_chat.visible import visible
 from mlxmoe_chat.widgets import expert_map
 from mlxmoe_chat.widgets.lines import Line, LinesWidget, bar
+from mlxmoe_chat.widgets.palette import Palette
 
 BOLD = Style(bold=True)
 SPARKS = "▁▂▃▄▅▆▇█"
@@ -37,6 +38,22 @@ def _name(reading: Reading) -> str:
     return " ".join(visible(reading.model).split())
 
 
+def _memory_parts(stats: mlxmoe.Stats, palette: Palette) -> dict[str, tuple[int, Style]]:
+    return {
+        "shared weights": (stats.shared_bytes, palette.muted),
+        "experts": (stats.expert_bytes, palette.success),
+        "running sequences": (stats.kv_bytes - stats.prefix_bytes, palette.accent),
+        "kept prefixes": (stats.prefix_bytes, palette.primary),
+    }
+
+
+def _memory_bar(stats: mlxmoe.Stats, width: int, palette: Palette) -> Line:
+    """Against the process's own memory: against the machine's, a prefix would seldom fill a cell."""
+    parts = _memory_parts(stats, palette).values()
+    whole = max(1, stats.memory_bytes, sum(size for size, _ in parts))
+    return bar([(size / whole, style) for size, style in parts], width, palette.faint)
+
+
 class PanelLine(LinesWidget):
     def show(self, reading: Reading) -> None:
         stats = reading.stats
@@ -47,7 +64,8 @@ class PanelLine(LinesWidget):
         if stats.placement == "streamed":
             parts[3:] = [f"{_in_memory(stats)} in memory", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"]
         speed = (f"{stats.decode_tok_s:.1f} tok/s", self.palette.primary + BOLD)
-        self.set_lines([[speed, " · " + " · ".join([*parts, _name(reading)])]])
+        shares = _memory_bar(stats, 10, self.palette)
+        self.set_lines([[speed, " · ", *shares, " " + " · ".join([*parts, _name(reading)])]])
 
 
 class Panel(LinesWidget):
@@ -75,21 +93,16 @@ class Panel(LinesWidget):
             [("▁" * (self.size.width - len(sparks)), palette.faint), (sparks, palette.primary)],
             self._row("first token", f"{stats.first_token_s:.2f} s" if stats.first_token_s else "-"),
             self._row("prefill", f"{done:,}/{stats.prompt_tokens:,} · {stats.prefill_tok_s:,.0f} tok/s"),
-            self._row("reused", f"{stats.cached_tokens:,} tokens"),
+            self._row("reused from memory", f"{stats.cached_tokens - stats.disk_cached_tokens:,}"),
+            self._row("reused from disk", f"{stats.disk_cached_tokens:,}"),
             self._row("context", f"{_context_used(stats):,} of {stats.context_limit:,}"),
         ]
 
     def _memory(self, reading: Reading, stats: mlxmoe.Stats) -> list[Line]:
-        palette = self.palette
-        parts = {
-            "shared weights": (stats.shared_bytes, palette.primary),
-            "experts": (stats.expert_bytes, palette.success),
-            "key/value cache": (stats.kv_bytes, palette.accent),
-        }
-        shares = [(size / reading.machine_bytes, style) for size, style in parts.values()]
+        parts = _memory_parts(stats, self.palette)
         return [
             self._row("Memory", f"{decimal(stats.memory_bytes)} of {decimal(reading.machine_bytes)}", BOLD),
-            bar(shares, self.size.width, palette.faint),
+            _memory_bar(stats, self.size.width, self.palette),
             *(self._row(f"━ {label}", decimal(size), style) for label, (size, style) in parts.items()),
             self._row(f"peak {decimal(stats.peak_memory_bytes)}", f"swap {decimal(reading.swap_bytes)}"),
         ]
@@ -101,7 +114,7 @@ class Panel(LinesWidget):
         lines = [self._row("Experts", f"{_in_memory(stats)} in memory", BOLD)]
         if stats.placement == "streamed":
             lines.append(self._row(f"{_read_ahead(stats)} read ahead", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"))
-        if height < len(lines) + 3:
+        if (room := height - len(lines) - len(expert_map.LEGEND) - 1) < 1:
             return lines
         styles = {
             expert_map.ON_DISK: palette.faint,
@@ -110,17 +123,12 @@ class Panel(LinesWidget):
             expert_map.FIRING: palette.accent,
             expert_map.READING: palette.error,
         }
-        rows = expert_map.scale(stats.expert_map, self.size.width, height - len(lines) - 2)
+        rows = expert_map.scale(stats.expert_map, self.size.width, room)
         layers, experts = len(stats.expert_map), len(stats.expert_map[0])
         is_scaled = (len(rows), len(rows[0])) != (layers, experts)
         lines.append([(f"{layers} layers ↓  {experts} experts →" + "  scaled" * is_scaled, palette.muted)])
         lines += [[("".join(run), styles[glyph]) for glyph, run in groupby(row)] for row in rows]
-        names = {expert_map.FIRING: "firing", expert_map.IN_MEMORY: "resident", expert_map.READING: "reading"}
-        return [
-            *lines,
-            [
-                piece
-                for glyph, name in names.items()
-                for piece in ((glyph, styles[glyph]), (f" {name}  ", palette.muted))
-            ],
-        ]
+        for names in expert_map.LEGEND:
+            marks = (((glyph, styles[glyph]), (f" {name}  ", palette.muted)) for glyph, name in names.items())
+            lines.append([piece for mark in marks for piece in mark])
+        return lines

@@ -12,12 +12,14 @@ STAGES = {"download": "Downloading", "convert": "Converting", "load": "Loading",
 class StatusLine(LinesWidget):
     progress: mlxmoe.Progress | None = None
 
-    def show(self, completions: list[str], is_editing: bool, waiting: int, attachments: int) -> None:
+    def show(self, completions: list[str], mode: str, waiting: int, attachments: int) -> None:
+        """`mode` says what keys do, while a message is being edited or is selected."""
         line: Line = []
         if completions:
-            line = ["Tab: ", ("  ".join(option.split()[-1] for option in completions), self.palette.primary)]
-        elif is_editing:
-            line = [("Editing your last message: Enter replaces it, Esc keeps it.", self.palette.accent)]
+            names = "  ".join(map(_last_name, completions[:60]))
+            line = ["Tab: ", (visible(names).replace("\n", " "), self.palette.primary)]
+        elif mode:
+            line = [(mode, self.palette.accent)]
         elif self.progress:
             line = self._progress_line(self.progress)
         elif attachments:
@@ -36,3 +38,9 @@ class StatusLine(LinesWidget):
             *bar([(done / total, self.palette.primary)], 20, self.palette.faint),
             f" {amount}",
         ]
+
+
+def _last_name(completion: str) -> str:
+    """A command, its argument, or the last part of a path."""
+    command, _, argument = completion.partition(" ")
+    return argument[argument.rfind("/", 0, -1) + 1 :] or command
