@@ -1,6 +1,5 @@
 """Where the app keeps its files, and how it reads those that people write."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -63,15 +62,9 @@ def read_text(path: Path) -> str:
 
 
 def as_text(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
     if len(data) > MAX_TEXT_BYTES:
         raise mlxmoe.Error(f"{name} is too large: the limit is {decimal(MAX_TEXT_BYTES)}. Use a part of it.")
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = None
-    if re.search("[\0-\6]", data.decode("latin-1") if text is None else text):
-        raise mlxmoe.Error(f"{name} is a binary file, not text.")
-    if text is None:
-        raise mlxmoe.Error(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return mlxmoe.decode_text(data)
+    except ValueError as error:
+        raise mlxmoe.Error(f"Cannot read {name}: {error}.") from None

@@ -70,8 +70,9 @@ class Session:
                 raise
             advice = "Choose a model with /model or --model."
             raise mlxmoe.Error(f"Cannot open the model last used, {choice.source}. {error} {advice}") from None
+        self.choice = replace(choice, source=_whole_name(choice.source))
         self.context, self.model = Context(model), model
-        remember_model(choice)
+        remember_model(self.choice)
         if self._is_completion(model):
             cause = "The chat template is off" if self.settings.raw else "This model has no chat template"
             self.emit(Notice(f"{cause}, so it runs as plain completion: it continues your text."))
@@ -328,6 +329,14 @@ class Session:
             prompt[-1] |= {"reasoning_content": messages[-1].reasoning} if messages[-1].reasoning else {}
             options["continue_final_message"] = True
         return mlxmoe.stream_generate(model, prompt, system=system or None, template_args=self.template_args, **options)
+
+
+def _whole_name(source: str) -> str:
+    """A part of a name may mean another model later, so it is not what a chat should record."""
+    if "/" in source or Path(source).exists():
+        return source
+    names = [each.name for each in mlxmoe.list_models() if source.casefold() in each.name.casefold()]
+    return names[0] if len(names) == 1 else source
 
 
 def _turn_count(count: int) -> str:

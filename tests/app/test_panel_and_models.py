@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -79,23 +80,40 @@ def test_a_large_map_is_scaled_down():
 
 
 async def test_the_picker_lists_what_is_on_disk_and_frees_the_old_model(hub, talker, tmp_path, answer):
-    studio = shutil.copytree(talker, tmp_path / ".lmstudio/models/maker/talker")
+    shutil.copytree(talker, tmp_path / ".lmstudio/models/maker/talker")
     (tmp_path / ".lmstudio/models/maker/junk").mkdir()
     async with chatting(REPO, bits=4, cache="1MB") as user:
         assert "Downloading acme/tiny" in user.prose
         assert "Converting acme/tiny" in user.prose
         old = user.session.model
         await user.say("/model")
-        await user.until(lambda: user.screen.count("streams from disk") == 2)
-        for text in ("acme/tiny, as 4 bits", "fits in memory", "Hugging Face · 1.8 MB", "maker/talker", "LM Studio"):
+        await user.until(lambda: len(re.findall("MB · streams from disk", user.screen)) == 2)
+        for text in ("tiny:4bit", "fits in memory", "Hugging Face · 1.8 MB", "maker/talker", "LM Studio"):
             assert text in user.screen
         assert "junk" not in user.screen
         await user.press(*"talk", "enter")
         await user.say("hi")
         assert user.contents == ["hi", answer]
-        assert user.session.choice.source == str(studio)
+        assert user.session.choice.source == "maker/talker"
         with pytest.raises(mlxmoe.Error, match="closed"):
             old.new_cache()
+        await user.say("/model TALK")
         await user.say("/model /no/such/model")
         await user.say("still there?")
-        assert user.contents[-1] == answer
+        assert (user.contents[-1], user.session.chat.messages[-1].record.model) == (answer, "maker/talker")
+
+
+async def test_the_picker_offers_recommendations_and_asks_before_a_download(hub, talker):
+    offer = mlxmoe.recommend("64GB")[-1]
+    async with chatting(talker, memory="64GB") as user:
+        await user.say("/model")
+        await user.paste(offer.source)
+        await user.until(lambda: f"{offer.download_bytes / 1e9:.1f} GB to download" in user.screen)
+        await user.press("enter")
+        assert f"Download {offer.source}?" in user.screen
+        await user.press("n")
+        assert ("Recommended" in user.screen, user.app.worker.unfinished) == (True, 0)
+        await user.press("enter", "y")
+        await user.settle()
+        assert offer.source in user.prose  # which the tests' Hub does not have
+        assert user.session.choice.source == str(talker)

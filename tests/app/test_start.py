@@ -79,7 +79,7 @@ def test_flags_win_and_widths_stay_with_their_model():
         ('cache = "lots"', "cache must be"),
         ("model = 3", "model must be text"),
         ("[sampling]\ntop_k = 1", "not in a table"),
-        ("\0\1\2\3", "binary"),
+        ("PK\3\4\0\0\0\0", "binary"),
     ],
 )
 def test_a_mistyped_setting_is_named(run, text, message):

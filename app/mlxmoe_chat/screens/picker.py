@@ -95,7 +95,10 @@ class Picker(ModalScreen[T | None]):
     @on(OptionList.OptionSelected)
     def _on_chosen(self) -> None:
         place = self.options.highlighted
-        self.dismiss(self.without_match() if place is None else self._shown[place].value)
+        self.choose(self.without_match() if place is None else self._shown[place].value)
+
+    def choose(self, value: T | None) -> None:
+        self.dismiss(value)
 
     def without_match(self) -> T | None:
         return None

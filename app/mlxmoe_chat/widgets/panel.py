@@ -62,7 +62,7 @@ class PanelLine(LinesWidget):
             return
         parts = [decimal(stats.memory_bytes), f"context {_context_used(stats):,}", stats.placement, stats.backend]
         if stats.placement == "streamed":
-            parts[3:] = [f"{_in_memory(stats)} in memory", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"]
+            parts[2:] = [f"{_in_memory(stats)} in memory", f"{reading.disk_bytes_s / 1e6:,.0f} MB/s"]
         speed = (f"{stats.decode_tok_s:.1f} tok/s", self.palette.primary + BOLD)
         shares = _memory_bar(stats, 10, self.palette)
         self.set_lines([[speed, " · ", *shares, " " + " · ".join([*parts, _name(reading)])]])
