@@ -40,11 +40,12 @@ LONG_REPLIES = {
 }
 TOKEN = 4  # characters, about
 TOKENS_PER_DRAW = 5
+SETTINGS: dict[str, Any] = {"disk_cache": 0}
 
 
 def decoding(rounds: int, tokens: int) -> dict[str, list[float]]:
     options: dict[str, Any] = {"temperature": 0.0, "min_tokens": tokens, "max_tokens": tokens}
-    settings, speeds = combine(options, {"disk_cache": 0}), {"api": [], "app": []}
+    settings, speeds = combine(SETTINGS, options), {"api": [], "app": []}
 
     async def one_reply(pilot: Pilot) -> None:
         app = pilot.app
@@ -80,7 +81,7 @@ def drawing(text: str) -> dict[str, float]:
         pilot.app.exit()
 
     messages = [Message("user", "Hello"), Message("assistant", text[:6000]), Message("user", "More")]
-    app = ChatApp(combine({}), Chat(messages=[*messages, Message("assistant", "")]))
+    app = ChatApp(combine(SETTINGS), Chat(messages=[*messages, Message("assistant", "")]))
     app.run(auto_pilot=replay)
     app.worker.join(30)
     windows = {"tokens 0-400": costs[: 400 // TOKENS_PER_DRAW], "tokens 3800-4200": costs[3800 // TOKENS_PER_DRAW :]}
@@ -115,7 +116,7 @@ def stopping() -> dict[str, float]:
         await stop("decode after a prompt", app.transcript.last_answer)
         app.exit()
 
-    app = ChatApp(combine({"min_tokens": 200, "disk_cache": 0}))
+    app = ChatApp(combine(SETTINGS, {"min_tokens": 200}))
     app.run(auto_pilot=press_escape)
     app.worker.join(30)
     return delays
@@ -124,7 +125,7 @@ def stopping() -> dict[str, float]:
 def resuming(turns: int) -> dict[str, float]:
     """Seconds from reading a saved chat until its end is on the screen, and until the engine has its next prompt."""
     pair = [("user", PROMPT), ("assistant", SENTENCE * 3 + "\n\n```python\nx = sorted(x)\n```\n\n- one\n- two")]
-    chat, seconds = Chat(messages=[Message(*each) for each in pair * turns]), {}
+    chat, seconds = Chat(messages=[Message(role, f"{n}: {text}") for n in range(turns) for role, text in pair]), {}
     chat.save()
 
     async def ask(pilot: Pilot) -> None:
@@ -142,7 +143,7 @@ def resuming(turns: int) -> dict[str, float]:
         app.exit()
 
     started = time.perf_counter()
-    app = ChatApp(combine({"disk_cache": 0}), read_chat(chat.path))
+    app = ChatApp(combine(SETTINGS), read_chat(chat.path))
     app.run(auto_pilot=ask)
     app.worker.join(30)
     app.session.chat.delete()
@@ -154,7 +155,9 @@ def main() -> None:
     parser.add_argument("part", choices=["decoding", "drawing", "stopping", "resuming"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--model", help="default: Granite with 4-bit experts")
     arguments = parser.parse_args()
+    SETTINGS.update({"model": arguments.model} if arguments.model else {})
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.json"
         child, terminal = pty.fork()

@@ -140,7 +140,7 @@ class Chat:
     def _as_json(self) -> bytes:
         content = {"format": FORMAT, "version": VERSION} | {key: getattr(self, key) for key in DETAILS}
         content |= {"open": self.messages[-1].id if self.messages else None, "messages": self.tree}
-        text = json.dumps(content, indent=1, ensure_ascii=False, default=vars)
+        text = json.dumps(content, ensure_ascii=False, default=vars)  # indenting takes many times as long
         return text.encode(errors="backslashreplace")  # which for half a character is JSON's own escape
 
     def as_markdown(self) -> str:

@@ -66,6 +66,8 @@ ALL = GENERAL | WIDTHS | LOADING | SAMPLING
 TOML_MISTAKES = {
     r"{\\rtf": "This is a rich text file. Save it as plain text; in TextEdit, use Format > Make Plain Text.",
     r"[^=]*=([\s\[]*[\u2018-\u201e\u00ab]|.*[\u2019\u201d]$)": "Use straight quotes, not curly ones.",
+    "```": "Remove the lines of backticks, which are Markdown.",
+    r"[^\"']*\xa0": "It has a no-break space, as text copied from a web page may. Type the line again.",
     r"[\w-]+(\s*:|\s+[^\s=])": "Write a setting as name = value.",
     r"[^=]*=\s*(#|$)": "The value is missing.",
     r"[^=]*=\s*(?i:true|false|yes|no|on|off)\s*(#|$)": "Write true or false, in lower case.",

@@ -70,6 +70,8 @@ def test_flags_win_and_widths_stay_with_their_model():
         ('system = """Be\nbrief\n', "three quotes is never closed"),
         ('model = "my\\ models"', "backslash"),
         ("seed = 1\nseed = 2\n", "line 2.*given twice"),
+        ("seed =\xa01", "no-break space"),
+        ("```toml\nseed = 1\n```", "backticks"),
         ("seed: 1", "name = value"),
         ("seed =\n", "value is missing"),
         ("prefetch = False", "lower case"),
