@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard mlxmoe/kernels/native/src/*)
 chat: .venv/.run
 	@$(BIN)/mlxmoe-chat $(ARGS)
 
-serve: .venv/.serve
+serve: .venv/.run
 	@$(BIN)/mlxmoe serve $(ARGS)
 
 test: .venv/.dev
@@ -27,12 +27,7 @@ lint: .venv/.dev
 	@sh scripts/setup.sh </dev/null >&2
 	@touch $@
 
-.venv/.serve: $(BUILD_INPUTS)
-	@echo "Setting up .venv, with the server" >&2
-	@sh scripts/setup.sh serve </dev/null >&2
-	@touch .venv/.run $@
-
 .venv/.dev: $(BUILD_INPUTS)
 	@echo "Setting up .venv, with the tools for development" >&2
 	@sh scripts/setup.sh dev </dev/null >&2
-	@touch .venv/.run .venv/.serve $@
+	@touch .venv/.run $@

@@ -121,7 +121,7 @@ def test_the_dependencies_have_wheels_for_apple_silicon(python, extra):
     wheels = resolve_for_a_mac(python, *extra, "--only-binary", ":all:")
     assert "mlx-metal" in wheels
     assert "mlx-cpu" not in wheels
-    assert ("uvicorn" in wheels) == bool(extra)
+    assert "uvicorn" in wheels
     # Held to wheels, the resolver falls back on an older release, where a user's would compile the newest.
     assert resolve_for_a_mac(python, *extra) == wheels
 

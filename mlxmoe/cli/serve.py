@@ -1,29 +1,37 @@
-"""Serve a model through the OpenAI API."""
+"""Serve a model through the OpenAI and Anthropic APIs."""
 
 import argparse
 import json
 import logging
+import math
 import os
 import sys
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import mlxmoe
 from mlxmoe.cli import flags
+from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import OptionError
-from mlxmoe.options import GenerationOptions, whole_number
+from mlxmoe.options import GenerationOptions, LoadOptions, whole_number
 from mlxmoe.progress import TerminalReport
 from mlxmoe.server.access import Access
+from mlxmoe.sizes import format_size
 
-EXTRA = ("starlette", "uvicorn", "pydantic", "prometheus_client")
+DISK_CACHE = "10GB"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_load_flags(parser)
     flags.add_flags(parser, GenerationOptions, "prompt_format")
+    parser.set_defaults(disk_cache=DISK_CACHE)
+    parser.epilog = f"Here --disk-cache is {DISK_CACHE} by default, and 0 turns it off."
     parser.add_argument(
-        "--conversations", type=int, default=8, metavar="N", help="how many keep their prefixes (default: %(default)s)"
+        "--conversations", type=int, metavar="N", help="the most that keep their prefixes in memory (default: no bound)"
+    )
+    parser.add_argument("--models", action="store_true", help="let a request name any model that is on disk")
+    parser.add_argument(
+        "--idle-unload", type=float, metavar="MINUTES", help="free the model's memory after so long without a request"
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: %(default)s)")
@@ -42,7 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-origin", action="append", default=[], metavar="URL", help="a web page that may call; may be repeated"
     )
     parser.add_argument(
-        "--max-requests", type=int, default=64, metavar="N", help="running and waiting together (default: %(default)s)"
+        "--max-requests",
+        type=int,
+        default=256,
+        metavar="N",
+        help="running and waiting together; each of n choices counts (default: %(default)s)",
     )
 
 
@@ -52,26 +64,39 @@ def run(arguments: argparse.Namespace) -> int:
     port = whole_number("--port", arguments.port, 0, 65535)
     max_requests = whole_number("--max-requests", arguments.max_requests, 1, 1024)
     prompt_format = GenerationOptions(prompt_format=arguments.prompt_format).prompt_format
-    if missing := [name for name in EXTRA if find_spec(name) is None]:
-        raise OptionError(f"The server needs {', '.join(missing)}. Run `make serve`, or install 'mlxmoe[serve]'.")
-    from mlxmoe.server.listening import Server, listen, url_of
-    from mlxmoe.server.served import Served
-    from mlxmoe.server.service import Service
-
+    if (minutes := arguments.idle_unload) is not None and not 0 < minutes < math.inf:
+        raise OptionError(f"--idle-unload must be a number of minutes above 0, not {minutes}.")
+    if arguments.models and rank_count() > 1:
+        raise OptionError("--models cannot be used under mlx.launch, where each rank has one model. Leave it out.")
     source, options = flags.model_and_options(arguments)
+    disk_bytes = LoadOptions.from_keywords(options).disk_cache
+    from mlxmoe.server.catalog import Catalog, Offer
+    from mlxmoe.server.host import Host
+    from mlxmoe.server.listening import Server, listen, turn_away, url_of
+    from mlxmoe.server.service import Service
+    from mlxmoe.server.status_line import StatusLine
+
     name = _public_name(source)
+    catalog = Catalog(Offer(name, source, options, prompt_format), arguments.models)
     # The port is taken first, so that a busy one is reported before a download.
-    with (
-        listen(access.host, port) as listener,
-        TerminalReport() as report,
-        mlxmoe.load(source, on_progress=report, **options) as model,
-        closing(Service(Served(model, name, prompt_format), max_requests)) as service,
-    ):
-        if not (prompt_format or model.tokenizer.has_chat_template):
-            report(mlxmoe.Progress("note", "This model has no chat template, so chat needs --prompt-format."))
-        _log_to_standard_error()
-        Server(service, access, lambda: _announce(name, url_of(listener), arguments.json)).run([listener])
+    with listen(access.host, port) as listener, TerminalReport() as report:
+        try:
+            host = Host(catalog, report, minutes and 60 * minutes)
+        except KeyboardInterrupt:
+            turn_away(listener)
+            raise
+        with closing(Service(host, max_requests)) as service:
+            if host.served and not (prompt_format or host.served.model.tokenizer.has_chat_template):
+                report(mlxmoe.Progress("note", "This model has no chat template, so chat needs --prompt-format."))
+            if disk_bytes:
+                report(mlxmoe.Progress("note", _disk_cache_note(disk_bytes)))
+            _log_to(status := StatusLine())
+            Server(service, access, lambda: _announce(name, url_of(listener), arguments.json), status).run([listener])
     return 0
+
+
+def _disk_cache_note(size: int) -> str:
+    return f"Prompts' prefixes are kept on disk, up to {format_size(size)}. --disk-cache 0 turns that off."
 
 
 def _public_name(source: str) -> str:
@@ -80,9 +105,9 @@ def _public_name(source: str) -> str:
     return Path(path).name if os.path.exists(path) else source  # noqa: PTH110
 
 
-def _log_to_standard_error() -> None:
+def _log_to(handler: logging.Handler) -> None:
     log = logging.getLogger("mlxmoe.server")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
 
 

@@ -66,6 +66,11 @@ class Files:
         for path in self._mappings:
             self.check_as_opened(path, os.fstat(self._descriptors[path]))
 
+    def check_unchanged(self) -> None:
+        """All of them, however they are read. A change of date counts, since only that shows a write in place."""
+        for path, descriptor in self._descriptors.items():
+            self.check_as_opened(path, os.fstat(descriptor))
+
     def _read(self, region: Region, into: Host) -> None:
         if region.is_packed:
             spans = [_bytes_of(each) for each in ([into] if into.flags.c_contiguous else into)]

@@ -1,1 +1,5 @@
-"""An OpenAI-compatible HTTP server on `mlxmoe.stream_generate`. docs/serve.md describes it."""
+"""An HTTP server for OpenAI's and Anthropic's APIs. docs/serve.md describes it.
+
+A request is admitted by `service`, and handled by `exchange`. Each protocol is a `Job`: `chat`, `completions`,
+`responses` and `anthropic`. `host` has the model in memory, and `served` runs replies on it.
+"""

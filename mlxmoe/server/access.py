@@ -54,7 +54,8 @@ class Access:
         if self.api_key is None:
             return True
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(key.strip().encode(), self.api_key.encode())
+        given = key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(secrets.compare_digest(each.encode(), self.api_key.encode()) for each in given)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,8 +1,8 @@
 """The routes, and the checks that come before them."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -16,34 +16,60 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxmoe.server.access import Access
-from mlxmoe.server.api_errors import APIError, log
+from mlxmoe.server.anthropic import CountJob, MessagesJob
+from mlxmoe.server.api_errors import APIError, is_from_anthropic_client, log, without_folders
+from mlxmoe.server.body import Json
+from mlxmoe.server.catalog import Offer
 from mlxmoe.server.chat import ChatJob
+from mlxmoe.server.completions import TextJob
+from mlxmoe.server.exchange import JobKind
+from mlxmoe.server.responses import ResponsesJob
 from mlxmoe.server.service import Endpoint, Service
-from mlxmoe.server.text import TextJob
+
+PROTOCOLS: dict[str, JobKind] = {
+    "/v1/chat/completions": ChatJob,
+    "/v1/completions": TextJob,
+    "/v1/responses": ResponsesJob,
+    "/v1/messages": MessagesJob,
+    "/v1/messages/count_tokens": CountJob,
+}
 
 
 def make_app(service: Service, access: Access) -> Starlette:
-    served = service.served
-    listing = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "mlxmoe"}
+    host, started = service.host, datetime.now(UTC).replace(microsecond=0)
 
-    def described() -> dict[str, object]:
-        return listing | {"max_model_len": served.model.stats().context_limit}
+    def described(offer: Offer, request: Request) -> Json:
+        """A model's context is known only while it is loaded."""
+        served = host.served
+        context = served.model.stats().context_limit if served and served.name == offer.name else None
+        if is_from_anthropic_client(request.scope):
+            about = {"display_name": offer.name, "created_at": started.isoformat(), "lifecycle": "active"}
+            return {"id": offer.name, "type": "model", "max_input_tokens": context} | about
+        about = {"object": "model", "owned_by": "mlxmoe"}
+        return {"id": offer.name, **about, "created": int(started.timestamp()), "max_model_len": context}
 
-    async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [described()]})
+    async def models(request: Request) -> Response:
+        listed = [described(offer, request) for offer in (await host.catalog.offers()).values()]
+        page = {"has_more": False, "first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
+        return JSONResponse(
+            {"data": listed} | (page if is_from_anthropic_client(request.scope) else {"object": "list"})
+        )
 
-    async def model(_: Request) -> Response:
-        return JSONResponse(described())
+    async def model(request: Request) -> Response:
+        return JSONResponse(described(await host.catalog.find(request.path_params["name"]), request))
 
-    async def health(_: Request) -> Response:
-        return JSONResponse({"status": "ok"})
+    async def health(request: Request) -> Response:
+        if not (fault := host.fault()):
+            return JSONResponse({"status": "ok"})
+        reason = without_folders(str(fault)) if access.has_key(request.headers) else "The model cannot answer."
+        return JSONResponse({"status": "error"} | APIError(503, "unavailable", reason).for_openai(), 503)
 
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(served.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(host.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     def check_caller(_: str, headers: Headers) -> APIError | None:
-        if not access.knows_host(host := headers.get("host", "")):
-            return APIError(403, "foreign_host", f"The Host {host!r:.80} is not this server's. See --allow-host.")
+        if not access.knows_host(name := headers.get("host", "")):
+            return APIError(403, "foreign_host", f"The Host {name!r:.80} is not this server's. See --allow-host.")
         if not access.allows_origin(headers):
             return APIError(403, "foreign_origin", f"{headers['origin']!r:.80} may not call. See --allow-origin.")
         return None
@@ -51,12 +77,13 @@ def make_app(service: Service, access: Access) -> Starlette:
     def check_key(path: str, headers: Headers) -> APIError | None:
         if path == "/health" or access.has_key(headers):
             return None
-        return APIError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
+        return APIError(
+            401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token, or as x-api-key."
+        )
 
     return Starlette(
         routes=[
-            Route("/v1/chat/completions", Endpoint(service, ChatJob), methods=["POST"]),
-            Route("/v1/completions", Endpoint(service, TextJob), methods=["POST"]),
+            *(Route(path, Endpoint(service, kind), methods=["POST"]) for path, kind in PROTOCOLS.items()),
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", model),
             Route("/health", health),
@@ -86,14 +113,14 @@ class _Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self.check(scope["path"], Headers(scope=scope)):
             log.info("%r %d: %s", scope["path"][:80], refusal.status, refusal)
-        await (refusal.response() if refusal else self.app)(scope, receive, send)
+        await (refusal.response(scope) if refusal else self.app)(scope, receive, send)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     wanted = f"{request.method} {request.scope['path']!r:.80}"
-    message = f"There is no {wanted}. Use POST /v1/chat/completions, POST /v1/completions or GET /v1/models."
+    message = f"There is no {wanted}. Use GET /v1/models, or POST {', '.join(PROTOCOLS)}."
     log.info("%s %d", wanted, error.status_code)
-    response = APIError(error.status_code, "unknown_url", message).response()
+    response = APIError(error.status_code, "unknown_url", message).response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -1,102 +1,119 @@
 """/v1/chat/completions."""
 
-import threading
-from collections import Counter
-from contextlib import closing
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from mlxmoe.server.api_errors import APIError, unsupported
-from mlxmoe.server.chat_parameters import UNCONSTRAINED, ChatParameters
-from mlxmoe.server.job import Delta, Deltas, Job, Json
-from mlxmoe.server.logprobs import score
-from mlxmoe.server.messages import conversation
-from mlxmoe.server.served import Chunks, Served
-from mlxmoe.server.tool_calls import GRANITE, CallSplitter, Tools, as_granite_wrote_it
+from pydantic import AfterValidator, Field
+
+from mlxmoe.server.api_errors import invalid, unsupported
+from mlxmoe.server.body import Items, Json, Strict
+from mlxmoe.server.completions import ChoicesJob
+from mlxmoe.server.delta import Delta
+from mlxmoe.server.job import new_call_id
+from mlxmoe.server.messages import Message, choose_tools, conversation
+from mlxmoe.server.parameters import CompletionParameters, Effort, Variables, in_range_of, thinking
+from mlxmoe.stats import ToolCall
 
 
-class ChatJob(Job):
-    ID_PREFIX, OBJECT, STREAMED_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+def _function_tool(tool: Json) -> Json:
+    """It is kept as it came, since templates print it."""
+    function = tool.get("function")
+    if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError('it must be like {"type": "function", "function": {"name": ...}}')
+    return tool
 
-    def __init__(self, served: Served, body: bytes, cancel: threading.Event) -> None:
+
+Tool = Annotated[Json, AfterValidator(_function_tool)]
+
+
+class Reasoning(Strict):
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
+class ChatParameters(CompletionParameters):
+    IGNORED: ClassVar = {*CompletionParameters.IGNORED, "verbosity"}
+    UNSUPPORTED: ClassVar = CompletionParameters.UNSUPPORTED | {
+        "functions": ([[]], "use tools"),
+        "function_call": (["none", "auto"], "use tool_choice"),
+        "modalities": ([["text"], []], "the model writes only text"),
+        "audio": ([], "the model writes only text"),
+        "moderation": ([], "this server has none"),
+        "web_search_options": ([], "this server does not search"),
+    }
+
+    messages: Items[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = in_range_of("max_tokens", ge=-1)
+    logprobs: bool = False
+    top_logprobs: int = in_range_of("logprobs", 0)
+    tools: Items[Tool] = Field([])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    # Beyond OpenAI's.
+    chat_template_kwargs: Variables = Field({})
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    enable_thinking: bool | None = None
+    reasoning: Reasoning = Reasoning()
+
+    @classmethod
+    def respelled(cls, given: Json) -> Json:
+        if "think" in given:  # Ollama's is a switch or an effort
+            given.setdefault(
+                "enable_thinking" if isinstance(given["think"], bool) else "reasoning_effort", given["think"]
+            )
+            del given["think"]
+        return super().respelled(given)
+
+    def options(self) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true")
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise unsupported("add_generation_prompt", "it may be false only with continue_final_message")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        is_enabled = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+        variables = thinking(self.reasoning_effort or self.reasoning.effort, is_enabled) | self.chat_template_kwargs
+        return (
+            super().options()
+            | choose_tools(self.tools, self.tool_choice)
+            | {
+                "logprobs": self.top_logprobs if self.logprobs else None,
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "continue_final_message": self.continue_final_message,
+                "template_args": variables,
+            }
+        )
+
+
+class ChatJob(ChoicesJob):
+    ID_PREFIX, OBJECT, STREAMED_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: bytes) -> None:
         asked = ChatParameters.parse(body)
-        if asked.top_logprobs and not asked.logprobs:
-            raise APIError(400, "invalid_value", "top_logprobs needs logprobs to be true.", "top_logprobs")
-        tools, messages = _offered_tools(asked, served), _messages(asked, served)
-        variables = asked.template_variables() | ({"tools": tools} if tools else {})
-        options = {"prompt_format": served.prompt_format, "template_args": variables, "cancel": cancel}
-        replies = [served.stream(messages, asked.options(index) | options) for index in range(asked.n)]
-        choices = [_deltas(*reply, served, tools, asked.parallel_tool_calls) for reply in enumerate(replies)]
-        super().__init__(served, asked, choices)
+        super().__init__(asked, [conversation([message.plain() for message in asked.messages])])
         self._has_logprobs = asked.logprobs
-        self._calls_sent: Counter[int] = Counter()
 
-    def opening_choices(self) -> list[Json]:
+    def opening(self) -> str:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index} | opening for index in range(len(self.choices))]
+        return "".join(self._event({"index": index} | opening) for index in range(self.choices))
 
-    def choice(self, delta: Delta) -> Json:
+    def _content(self, delta: Delta) -> Json:
         # Clients look for reasoning under one name or the other.
-        parts = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning, "tool_calls": delta.calls}
-        if self.is_streamed:
-            numbered = enumerate(delta.calls, self._calls_sent[delta.index])
-            parts |= {"content": delta.text, "tool_calls": [{"index": number} | call for number, call in numbered]}
-            self._calls_sent[delta.index] += len(delta.calls)
-        message: Json = {key: value for key, value in parts.items() if value}
+        parts: Json = {"content": delta.text, "reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
+        parts["tool_calls"] = list(map(self._call, delta.calls))
+        message = {key: value for key, value in parts.items() if value}
         if not self.is_streamed:
             content = None if delta.calls and not delta.text.strip() else delta.text
-            message = {"role": "assistant", "content": content, "refusal": None} | message
-        entries = [
-            token.entry() | {"top_logprobs": [other.entry() for other in token.likeliest]} for token in delta.scored
-        ]
+            message = {"role": "assistant", "refusal": None} | message | {"content": content}
+        entries = [token.entry_with_others() for token in delta.scored]
         return {
-            "index": delta.index,
             "delta" if self.is_streamed else "message": message,
             "logprobs": {"content": entries, "refusal": None} if self._has_logprobs else None,
-            "finish_reason": delta.finish_reason,
         }
 
-
-def _offered_tools(asked: ChatParameters, served: Served) -> Tools:
-    if asked.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", f'{UNCONSTRAINED}; use "auto" or "none"')
-    if asked.tool_choice == "none":
-        return []
-    if asked.tools and served.tool_syntax is None:
-        message = "This model has no way of calling tools that mlx-lm can parse. Leave them out, or serve another."
-        raise APIError(400, "unsupported_parameter", message, "tools")
-    return asked.tools
-
-
-def _messages(asked: ChatParameters, served: Served) -> list[dict[str, Any]]:
-    messages = conversation(asked.messages)
-    if served.tool_syntax is GRANITE and "tool_calls" not in served.template:
-        return list(map(as_granite_wrote_it, messages))
-    shows_calls = served.tool_syntax or "tool_calls" in served.template
-    if not shows_calls and any("tool_calls" in message for message in messages):
-        message = "This model's template would leave out the tool_calls in the messages. Give them as content."
-        raise APIError(400, "unsupported_parameter", message, "messages")
-    return messages
-
-
-def _deltas(index: int, chunks: Chunks, served: Served, tools: Tools, allows_many_calls: bool) -> Deltas:
-    splitter = CallSplitter(served.tool_syntax, tools) if served.tool_syntax and tools else None
-    has_called = False
-    with closing(chunks):
-        for chunk in chunks:
-            reason: str | None = chunk.finish_reason
-            text, calls = splitter.add(chunk.answer, is_last=bool(reason)) if splitter else (chunk.answer, [])
-            has_called = has_called or bool(calls)
-            if calls and not allows_many_calls:
-                calls, reason = calls[:1], "stop"
-            yield Delta(
-                index,
-                text,
-                reasoning=chunk.reasoning,
-                text_was_reasoning=chunk.answer_was_reasoning,
-                calls=calls,
-                scored=score(chunk, 0, served.tokenizer),
-                finish_reason="tool_calls" if has_called and reason == "stop" else reason,
-                stats=chunk.stats if reason else None,
-            )
-            if reason:
-                return
+    def _call(self, piece: ToolCall) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name:
+            call = {"id": new_call_id(), "type": "function", "function": {"name": piece.name} | call["function"]}
+        return {"index": piece.index} | call if self.is_streamed else call

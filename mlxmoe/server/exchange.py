@@ -1,23 +1,29 @@
-"""One completion request, from its body to its last byte."""
+"""The one handler: a request in any protocol, from its body to its last byte."""
 
 import asyncio
 import json
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlxmoe.server.api_errors import APIError, api_error_for
-from mlxmoe.server.job import Delta, Deltas, Job, Json
+from mlxmoe.server.delta import Delta, Deltas, Ending, join
+from mlxmoe.server.job import Job
 from mlxmoe.sizes import format_size
+
+if TYPE_CHECKING:
+    from mlxmoe.server.service import Service
 
 MAX_BODY_BYTES = 8_000_000
 BODY_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
+MOST_UNSENT = 64  # deltas; with this many, the choices wait for the client to read
 ABANDONED = 499  # the status that logs commonly give to a client that has gone
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,49 +31,68 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
 
+JobKind = Callable[[bytes], Job]
+
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+    def __init__(self, service: "Service", scope: Scope, receive: Receive, send: Send) -> None:
+        self._service, self._scope, self._receive, self._send = service, scope, receive, send
         self._loop = asyncio.get_running_loop()
-        # Whatever happens next arrives here: a delta, a failure, the client's leaving or the server's.
         self._inbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._room = threading.Semaphore(MOST_UNSENT)
         self._cancel = threading.Event()
-        self._is_streaming = False
-        self.last_deltas: list[Delta] = []
+        self._interruption: asyncio.Future[Exception] = self._loop.create_future()
+        self._watcher: asyncio.Task[None] | None = None
+        self._streamed: Job | None = None  # once the status has gone out
+        self.places = self.body_bytes = 0  # what it has of the server's limits
+        self.endings: list[Ending] = []
         self.complaint = ""
 
     def end(self, reason: Exception) -> None:
-        self._inbox.put_nowait(reason)
+        """Wherever it is: waiting for its body, a thread, the model, a token, or its client to read."""
+        if not self._interruption.done():
+            self._interruption.set_result(reason)
 
-    async def run(self, prepare: Callable[[bytes, threading.Event], Job], checkers: Executor, runners: Executor) -> int:
+    async def run(self, kind: JobKind) -> int:
         """Returns how it ended, as a status."""
-        watcher = None
+        work = asyncio.create_task(self._work(kind))
+        either: list[asyncio.Future[Any]] = [work, self._interruption]
         try:
-            body = await self._body()
-            watcher = asyncio.create_task(self._watch_client())
-            job = await self._loop.run_in_executor(checkers, prepare, body, self._cancel)
-            for choice in job.choices:
-                runners.submit(self._forward, choice)
-            await (self._stream(job) if job.is_streamed else self._answer(job))
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._cancel.set()
+            self._room.release(max(self.places, 1))  # for each choice that is waiting for it
+            for task in filter(None, (work, self._watcher)):
+                task.cancel()
+        await asyncio.wait([work])
+        try:
+            if work.cancelled():
+                raise self._interruption.result()
+            await self._finish(work.result())
             return 200
         except ClientDisconnect:
             return ABANDONED
         except Exception as error:
-            self._cancel.set()
-            return await self.refuse(api_error_for(error))
-        finally:
-            self._cancel.set()
-            if watcher:
-                watcher.cancel()
+            return await self._refuse(api_error_for(error))
 
-    async def refuse(self, refusal: APIError) -> int:
-        self.complaint = str(refusal)
-        if self._is_streaming:  # the status has gone out, so clients look for the error in an event
-            await self._write(_event(refusal.body()), is_last=True)
-        else:
-            await refusal.response()(self._scope, self._receive, self._send)
-        return refusal.status
+    async def _work(self, kind: JobKind) -> str:
+        """Returns the end of the answer, which for one that is not streamed is all of it."""
+        service = self._service
+        service.admit(self, places=1)
+        job = await self._parse(kind)
+        service.admit(self, places=job.choices)
+        async with service.host.using(job.model_name) as served:
+            choices = deque(await self._loop.run_in_executor(service.checkers, job.prepare, served, self._cancel))
+            deltas = self._deltas(job, len(choices))
+            # No more than a batch at a time, so that other requests do not queue behind them all.
+            for _ in range(min(len(choices), served.batch_size)):
+                service.runners.submit(self._forward, choices)
+            return await (self._stream(job, deltas) if job.is_streamed else self._gather(job, deltas))
+
+    async def _parse(self, kind: JobKind) -> Job:
+        body = await self._body()
+        self._watcher = asyncio.create_task(self._watch_client())
+        return await self._loop.run_in_executor(self._service.parsers, kind, body)
 
     async def _body(self) -> bytes:
         request, body = Request(self._scope, self._receive), bytearray()
@@ -80,6 +105,7 @@ class Exchange:
                     body += part
                     if len(body) > MAX_BODY_BYTES:
                         raise APIError(413, "request_too_large", too_large)
+                    self._service.admit_body(self, len(body))
         except TimeoutError:
             raise APIError(408, "timeout", f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
         return bytes(body)
@@ -89,52 +115,70 @@ class Exchange:
             pass
         self.end(ClientDisconnect())
 
-    def _forward(self, choice: Deltas) -> None:
+    def _forward(self, choices: deque[Deltas]) -> None:
         """On a thread of its own, since it blocks; the engine batches the calls of all such threads."""
-        try:
-            with closing(choice):
-                for delta in filter(None, choice):
-                    self._post(delta)
-        except Exception as error:
-            self._post(error)
+        while not self._cancel.is_set():
+            try:
+                choice = choices.popleft()
+            except IndexError:
+                return
+            try:
+                with closing(choice):
+                    for delta in filter(None, choice):
+                        self._room.acquire()
+                        if self._cancel.is_set():
+                            return
+                        self._post(delta)
+            except Exception as error:
+                return self._post(error)
 
     def _post(self, item: Delta | Exception) -> None:
         with suppress(RuntimeError):  # the server has ended
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
-    async def _deltas(self, job: Job) -> AsyncIterator[Delta]:
-        while len(self.last_deltas) < len(job.choices):
+    async def _deltas(self, job: Job, choices: int) -> AsyncIterator[Delta]:
+        while len(self.endings) < choices:
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS if job.is_streamed else None):
                     item = await self._inbox.get()
             except TimeoutError:
-                await self._write(": keep-alive\n\n")
+                await self._write(job.keep_alive())
                 continue
             if isinstance(item, Exception):
                 raise item
-            if item.finish_reason:
-                self.last_deltas.append(item)
+            self._room.release()
+            if item.ending:
+                self.endings.append(item.ending)
             yield item
 
-    async def _answer(self, job: Job) -> None:
-        deltas = [delta async for delta in self._deltas(job)]
-        response = Response(json.dumps(job.response(deltas)), media_type="application/json")
-        await response(self._scope, self._receive, self._send)
+    async def _gather(self, job: Job, deltas: AsyncIterator[Delta]) -> str:
+        by_choice: dict[int, list[Delta]] = {}
+        async for delta in deltas:
+            by_choice.setdefault(delta.index, []).append(delta)
+        return json.dumps(job.response([join(by_choice[index]) for index in sorted(by_choice)]))
 
-    async def _stream(self, job: Job) -> None:
-        self._is_streaming = True
+    async def _stream(self, job: Job, deltas: AsyncIterator[Delta]) -> str:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        for choice in job.opening_choices():
-            await self._write(_event(job.event(choice)))
-        async for delta in self._deltas(job):
-            await self._write(_event(job.event(job.choice(delta))))
-        closing_events = "".join(map(_event, job.closing_events(self.last_deltas)))
-        await self._write(closing_events + "data: [DONE]\n\n", is_last=True)
+        self._streamed = job
+        await self._write(job.opening())
+        async for delta in deltas:
+            await self._write(job.events(delta))
+        return job.closing()
 
     async def _write(self, text: str, is_last: bool = False) -> None:
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+        if text or is_last:
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
 
+    async def _finish(self, text: str) -> None:
+        if self._streamed:
+            await self._write(text, is_last=True)
+        else:
+            await Response(text, media_type="application/json")(self._scope, self._receive, self._send)
 
-def _event(content: Json) -> str:
-    # Escaped to ASCII, because some clients split lines at Unicode's separators too.
-    return f"data: {json.dumps(content)}\n\n"
+    async def _refuse(self, refusal: APIError) -> int:
+        self.complaint = str(refusal.__cause__ or refusal)
+        if self._streamed:  # the status has gone out, so clients look for the error in an event
+            await self._write(self._streamed.failure(refusal), is_last=True)
+        else:
+            await refusal.response(self._scope)(self._scope, self._receive, self._send)
+        return refusal.status

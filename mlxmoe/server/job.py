@@ -1,96 +1,75 @@
-"""A request that has been checked, and the parts of its response that both kinds of completion share."""
+"""A request in one protocol: what it asks of the model, and how the answer is written."""
 
+import json
 import secrets
-import time
+import string
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
-from mlxmoe.server.logprobs import Scored
-from mlxmoe.server.parameters import Parameters
+from mlxmoe.server.api_errors import APIError
+from mlxmoe.server.body import Body, Json
+from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.served import Served
-from mlxmoe.server.tool_calls import Call
-from mlxmoe.stats import Stats
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What a token adds to one choice; or, joined, the whole of it."""
-
-    index: int
-    text: str = ""
-    reasoning: str = ""
-    text_was_reasoning: bool = False  # that of the earlier deltas
-    calls: Sequence[Call] = ()
-    scored: Sequence[Scored] = ()
-    finish_reason: str | None = None
-    stats: Stats | None = None  # of the last delta
-
-    def __bool__(self) -> bool:
-        news = self.text, self.reasoning, self.text_was_reasoning, self.calls, self.scored, self.finish_reason
-        return any(news)
-
-
-Deltas = Generator[Delta, None, None]
-
-
-def join(deltas: Sequence[Delta]) -> Delta:
-    turn = next((place for place, delta in enumerate(deltas) if delta.text_was_reasoning), 0)
-    return Delta(
-        deltas[0].index,
-        text="".join(delta.text for delta in deltas[turn:]),
-        reasoning="".join([*(delta.text for delta in deltas[:turn]), *(delta.reasoning for delta in deltas)]),
-        calls=[call for delta in deltas for call in delta.calls],
-        scored=[token for delta in deltas for token in delta.scored],
-        finish_reason=deltas[-1].finish_reason,
-    )
+from mlxmoe.text.prompts import PromptLike
 
 
 class Job(ABC):
-    ID_PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    STREAMED_OBJECT: ClassVar[str]
+    """A subclass is made from a request's body, which it checks without the model."""
 
-    def __init__(self, served: Served, parameters: Parameters, choices: list[Deltas]) -> None:
-        self.is_streamed, self.choices = parameters.stream, choices
-        self._per_prompt, self._streams_usage = parameters.n, parameters.stream_options.include_usage
-        self._heading = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
-            "object": self.STREAMED_OBJECT if self.is_streamed else self.OBJECT,
-            "created": int(time.time()),
-            "model": served.name,
-        }
+    def __init__(self, asked: Body, prompts: Sequence[PromptLike], options: Json, n: int = 1) -> None:
+        self.model_name, self.is_streamed = asked.model, asked.stream
+        self.prompts, self.options, self.n = prompts, options, n
+        self.choices = len(prompts) * n
+        self.prompt_tokens = 0
+
+    def prepare(self, served: Served, cancel: threading.Event) -> list[Deltas]:
+        """Checks and tokenizes each prompt, once. A choice is computed as it is iterated."""
+        self.model_name = served.name
+        choices: list[Deltas] = []
+        for prompt in self.prompts:
+            if cancel.is_set():
+                break
+            request = served.request(prompt, self.options | {"cancel": cancel, "seed": None})
+            self.prompt_tokens += len(request[0].tokens)
+            choices += [served.reply(request, len(choices) + place, self._seed(place)) for place in range(self.n)]
+        return choices
+
+    def _seed(self, choice: int) -> int | None:
+        return None if (seed := self.options.get("seed")) is None else (seed + choice) % 2**64
 
     @abstractmethod
-    def choice(self, delta: Delta) -> Json: ...
+    def response(self, choices: Sequence[Delta]) -> Json:
+        """The whole answer."""
 
-    def opening_choices(self) -> list[Json]:
-        return []
+    # A stream is the text of these, in order. The last is `closing`, or else `failure`.
 
-    def event(self, choice: Json) -> Json:
-        return self._heading | {"choices": [choice]} | ({"usage": None} if self._streams_usage else {})
+    @abstractmethod
+    def opening(self) -> str: ...
 
-    def closing_events(self, last_deltas: Sequence[Delta]) -> list[Json]:
-        return [self._heading | {"choices": [], "usage": self._usage(last_deltas)}] if self._streams_usage else []
+    @abstractmethod
+    def events(self, delta: Delta) -> str: ...
 
-    def response(self, deltas: Sequence[Delta]) -> Json:
-        by_choice: list[list[Delta]] = [[] for _ in self.choices]
-        for delta in deltas:
-            by_choice[delta.index].append(delta)
-        choices = [self.choice(join(each)) for each in by_choice]
-        return self._heading | {"choices": choices, "usage": self._usage(deltas)}
+    @abstractmethod
+    def keep_alive(self) -> str: ...
 
-    def _usage(self, deltas: Sequence[Delta]) -> Json:
-        ended = {delta.index: delta.stats for delta in deltas if delta.stats}
-        prompts = [stats for index, stats in ended.items() if index % self._per_prompt == 0]  # each counts once
-        prompt = sum(stats.prompt_tokens for stats in prompts)
-        completion = sum(stats.generated_tokens for stats in ended.values())
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
-        }
+    def closing(self) -> str:
+        return ""
+
+    @abstractmethod
+    def failure(self, error: APIError) -> str: ...
+
+
+def event(content: Json) -> str:
+    """Escaped to ASCII, because some clients split lines at Unicode's separators too."""
+    name = f"event: {content['type']}\n" if "type" in content else ""
+    return f"{name}data: {json.dumps(content)}\n\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def new_call_id() -> str:
+    """Mistral's templates accept only nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

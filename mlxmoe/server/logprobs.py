@@ -16,7 +16,6 @@ class Scored:
     spelling: bytes  # which may be part of a character
     logprob: float
     likeliest: tuple["Scored", ...] = ()
-    offset: int = 0  # characters of the choice's text before it
 
     @property
     def text(self) -> str:
@@ -25,10 +24,13 @@ class Scored:
     def entry(self) -> dict[str, Any]:
         return {"token": self.text, "logprob": self.logprob, "bytes": list(self.spelling)}
 
+    def entry_with_others(self) -> dict[str, Any]:
+        return self.entry() | {"top_logprobs": [other.entry() for other in self.likeliest]}
 
-def score(chunk: Chunk, offset: int, tokenizer: TokenizerWrapper) -> tuple[Scored, ...]:
+
+def score(chunk: Chunk, tokenizer: TokenizerWrapper) -> tuple[Scored, ...]:
     """Nothing, if it was not asked for or the token only ends the reply."""
     if chunk.logprob is None or chunk.token in tokenizer.eos_token_ids:
         return ()
     likeliest = tuple(Scored(spell(token, tokenizer), max(value, IMPOSSIBLE)) for token, value in chunk.top_logprobs)
-    return (Scored(spell(chunk.token, tokenizer), max(chunk.logprob, IMPOSSIBLE), likeliest, offset),)
+    return (Scored(spell(chunk.token, tokenizer), max(chunk.logprob, IMPOSSIBLE), likeliest),)

@@ -1,37 +1,42 @@
-"""OpenAI's messages, and what chat templates expect in their place."""
+"""OpenAI's chat messages and tools, which the engine takes. The other protocols translate theirs into these."""
 
-import json
-from contextlib import suppress
+import re
+from collections.abc import Iterable
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
-from mlxmoe.server.parameters import Strict
+from mlxmoe.server.api_errors import invalid
+from mlxmoe.server.body import Items, Json, Strict
 
-
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f'this model reads only parts like {{"type": "text", "text": "Hi"}}, unlike {part!r:.50}')
-        texts.append(part[kind])
-    return "".join(texts)
+# Claude Code starts its system prompt with this line, and changes it in each request. No prefix would ever match.
+BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
-def _decoded(arguments: Any) -> Any:
-    """Templates want an object. Clients send back whatever a model wrote, so text that is not JSON stays text."""
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(arguments or "{}")
-    return arguments
+def text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    text = part.get("refusal" if kind == "refusal" else "text") if kind in TEXT_PARTS else None
+    if not isinstance(text, str):
+        raise ValueError(f"this model reads only parts that have text, unlike one of the type {kind!r:.40}")
+    return BILLING_HEADER.sub("", text) if text.startswith("x-anthropic") else text
+
+
+def joined(between: str) -> BeforeValidator:
+    """For a content that is text, or a list of parts."""
+    return BeforeValidator(
+        lambda given: between.join(filter(None, map(text_of, given))) if isinstance(given, list) else given
+    )
+
+
+Paragraphs = Annotated[str, joined("\n\n")]
 
 
 class Function(Strict):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_decoded)] = Field({})
+    arguments: Any = "{}"
 
 
 class PastCall(Strict):
@@ -41,14 +46,12 @@ class PastCall(Strict):
 
 
 class Message(Strict):
-    """Other keys are ignored, since clients send our own replies back with whatever they have added."""
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
+    content: Annotated[str | None, joined("")] = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
     function_call: None = None  # the forerunner of tool_calls
 
@@ -58,19 +61,72 @@ class Message(Strict):
             raise ValueError(f"a {self.role} message needs a content")
         return self
 
-    def for_template(self) -> dict[str, Any]:
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
+    def plain(self) -> Json:
         extras = self.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True)
         extras["reasoning_content"] = self.reasoning_content or self.reasoning
-        return message | {key: value for key, value in extras.items() if value}
+        return {"role": self.role, "content": self.content or ""} | {key: it for key, it in extras.items() if it}
 
 
-def conversation(messages: list[Message]) -> list[dict[str, Any]]:
-    """Opening system messages become one, because many templates look only at the first."""
-    result: list[dict[str, Any]] = []
-    for message in map(Message.for_template, messages):
-        if len(result) == 1 and result[0]["role"] == message["role"] == "system":
-            result[0]["content"] += "\n\n" + message["content"]
-        else:
-            result.append(message)
-    return result
+def past_call(call_id: str | None, name: str, arguments: Any) -> Json:
+    """A part for `merge_turns`."""
+    function = {"name": name, "arguments": arguments}
+    return {"role": "assistant", "call": {"id": call_id, "type": "function", "function": function}}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    parameters = parameters or {"type": "object", "properties": {}}
+    function: Json = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def merge_turns(parts: Iterable[Json]) -> list[Json]:
+    """One message for each turn, from protocols that list its reasoning, texts and calls one by one."""
+    messages = []
+    for role, group in groupby(parts, itemgetter("role")):
+        if role == "tool":
+            messages += list(group)
+            continue
+        turn, keys = list(group), ("content", "reasoning_content")
+        content, reasoning = ("\n\n".join(part[key] for part in turn if part.get(key)) for key in keys)
+        extras = {"reasoning_content": reasoning, "tool_calls": [part["call"] for part in turn if "call" in part]}
+        messages.append({"role": role, "content": content} | {key: it for key, it in extras.items() if it})
+    return messages
+
+
+def conversation(messages: list[Json]) -> list[Json]:
+    """The last step for every protocol's messages."""
+    messages = [
+        message | {"role": "system", "content": BILLING_HEADER.sub("", message["content"])}
+        if message["role"] in ("system", "developer")
+        else message
+        for message in messages
+    ]
+    opening = [message["content"] for message in takewhile(lambda it: it["role"] == "system", messages)]
+    return [{"role": "system", "content": "\n\n".join(opening)}, *messages[len(opening) :]] if opening else messages
+
+
+def choose_tools(tools: list[Json], choice: Any) -> Json:
+    """The engine's options, for a tool_choice as either of OpenAI's APIs writes it."""
+    match choice:
+        case "auto" | "none" | "required":
+            return {"tools": tools, "tool_choice": choice}
+        case {"type": "allowed_tools", "allowed_tools": dict(inner)}:
+            mode, chosen = inner.get("mode"), inner.get("tools")
+        case {"type": "allowed_tools"}:
+            mode, chosen = choice.get("mode"), choice.get("tools")
+        case _:
+            mode, chosen = None, [choice]
+    names = list(map(_name_in, chosen)) if isinstance(chosen, list) else []
+    offered = {tool["function"]["name"]: tool for tool in tools}
+    if mode not in (None, "auto", "required") or not names or not offered.keys() >= set(names):
+        raise invalid("tool_choice", 'it must be "auto", "none" or "required", or name what is among the tools')
+    if mode is None and names[0] not in ("auto", "none", "required"):  # which the engine would not take for names
+        return {"tools": tools, "tool_choice": names[0]}
+    return {"tools": [offered[name] for name in dict.fromkeys(names)], "tool_choice": mode or "required"}
+
+
+def _name_in(choice: Any) -> str | None:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None

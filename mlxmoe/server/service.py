@@ -1,53 +1,69 @@
-"""Admits completion requests up to a limit, and keeps track of those in progress."""
+"""Admits requests up to the server's limits, and keeps track of those in progress."""
 
-import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from mlxmoe.server.api_errors import APIError, log
-from mlxmoe.server.exchange import Exchange
-from mlxmoe.server.job import Job
-from mlxmoe.server.served import Served
+from mlxmoe.server.api_errors import APIError, invalid, log, shutting_down
+from mlxmoe.server.exchange import Exchange, JobKind
+from mlxmoe.server.host import Host
 
 CHECKERS = 2  # threads; few, because tokenizing a huge prompt takes much memory
-
-JobKind = Callable[[Served, bytes, threading.Event], Job]
+MAX_BODIES_BYTES = 256_000_000  # of all the requests in progress
 
 
 class Service:
-    def __init__(self, served: Served, max_requests: int) -> None:
-        self.served, self._max_requests = served, max_requests
+    def __init__(self, host: Host, max_requests: int) -> None:
+        self.host, self._max_requests = host, max_requests
         self._exchanges: set[Exchange] = set()
-        self._checkers = ThreadPoolExecutor(CHECKERS, "mlxmoe-check")
-        self._runners = ThreadPoolExecutor(max_requests, "mlxmoe-reply")
-        served.metrics.in_progress.set_function(self._exchanges.__len__)
+        self._is_ending = False
+        self.parsers = ThreadPoolExecutor(1, "mlxmoe-parse")  # so a refusal never waits behind a long prompt
+        self.checkers = ThreadPoolExecutor(CHECKERS, "mlxmoe-check")
+        self.runners = ThreadPoolExecutor(max_requests, "mlxmoe-reply")
+        host.metrics.in_progress.set_function(self.places_taken)
+
+    def places_taken(self) -> int:
+        return sum(exchange.places for exchange in self._exchanges)
+
+    def admit(self, exchange: Exchange, places: int) -> None:
+        """A request takes a place for each of its choices."""
+        if self._is_ending:
+            raise shutting_down()
+        if places > self._max_requests:
+            raise invalid("n", f"this server takes {self._max_requests} choices at most; see --max-requests")
+        if self.places_taken() - exchange.places + places > self._max_requests:
+            message = f"The server is at its limit of {self._max_requests} requests or choices. Try again shortly."
+            raise APIError(503, "overloaded", message)
+        exchange.places = places
+
+    def admit_body(self, exchange: Exchange, size: int) -> None:
+        exchange.body_bytes = size
+        if sum(each.body_bytes for each in self._exchanges) > MAX_BODIES_BYTES:
+            raise APIError(503, "overloaded", "The server has too many large requests. Try again shortly.")
 
     async def complete(self, kind: JobKind, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, started = Exchange(scope, receive, send), time.perf_counter()
-        if len(self._exchanges) >= self._max_requests:
-            message = f"The server already has its limit of {self._max_requests} requests. Try again shortly."
-            status = await exchange.refuse(APIError(503, "overloaded", message))
-        else:
-            self._exchanges.add(exchange)
-            try:
-                status = await exchange.run(partial(kind, self.served), self._checkers, self._runners)
-            finally:
-                self._exchanges.remove(exchange)
-        self.served.metrics.requests.labels(status).inc()
-        log.info("%s %d in %.2f s: %s", scope["path"], status, time.perf_counter() - started, _summary(exchange))
+        exchange, started = Exchange(self, scope, receive, send), time.perf_counter()
+        self._exchanges.add(exchange)
+        try:
+            status = await exchange.run(kind)
+        finally:
+            self._exchanges.remove(exchange)
+        self.host.metrics.requests.labels(status).inc()
+        log.info(
+            "%s %d in %.2f s: %s", scope["path"], status, time.perf_counter() - started, _summary(exchange, status)
+        )
 
     def end_requests(self) -> None:
+        self._is_ending = True
         for exchange in self._exchanges:
-            exchange.end(APIError(503, "shutting_down", "The server is shutting down. Send the request again later."))
+            exchange.end(shutting_down())
 
     def close(self) -> None:
-        for threads in (self._checkers, self._runners):
-            threads.shutdown(cancel_futures=True)
+        for threads in (self.parsers, self.checkers, self.runners):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self.host.close()
 
 
 @dataclass
@@ -61,13 +77,12 @@ class Endpoint:
         await self.service.complete(self.kind, scope, receive, send)
 
 
-def _summary(exchange: Exchange) -> str:
+def _summary(exchange: Exchange, status: int) -> str:
     if exchange.complaint:
         return repr(exchange.complaint)  # it may quote the request, which must not act on a terminal
     replies = [
-        f"prompt {stats.prompt_tokens} ({stats.cached_tokens} cached), "
-        f"reply {stats.generated_tokens} at {stats.decode_tok_s:.1f} tok/s"
-        for delta in exchange.last_deltas
-        if (stats := delta.stats)
+        f"prompt {stats.prompt_tokens} ({stats.cached_tokens - stats.disk_cached_tokens} from memory, "
+        f"{stats.disk_cached_tokens} from disk), reply {stats.generated_tokens} at {stats.decode_tok_s:.1f} tok/s"
+        for stats in (ending.stats for ending in exchange.endings)
     ]
-    return "; ".join(replies) or "the client left"
+    return ("; ".join(replies) or "counted") if status == 200 else "the client left"

@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 
+from tests.support.agent_model import PIECES, write_agent
 from tests.support.serving import serving
 
 
@@ -14,4 +15,11 @@ def old_endpoint():
 @pytest.fixture(scope="module")
 def server(olmoe):
     with serving(olmoe) as caller:
+        yield caller
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """A server whose model thinks, speaks and calls two tools, and answers once it has their results."""
+    with serving(write_agent(tmp_path_factory.mktemp("agent"), PIECES)) as caller:
         yield caller

@@ -51,6 +51,8 @@ def test_flags_are_checked_before_any_work(no_socket, monkeypatch):
     for flags, message in [
         (["--api-key", ""], "not empty"),
         (["--port", 65536], "--port must be"),
+        (["--idle-unload", 0], "minutes above 0"),
+        (["--disk-cache", "lots"], "disk_cache must be"),
         (["--max-requests", 0], "--max-requests must be"),
         (["--allow-origin", "localhost:3000"], "--allow-origin takes"),
         (["--allow-host", "studio:8080"], "without a port"),
@@ -58,9 +60,6 @@ def test_flags_are_checked_before_any_work(no_socket, monkeypatch):
     ]:
         with refuses(message):
             run(*flags)
-    monkeypatch.setattr(serve, "EXTRA", ("starlette", "an_absent_package"))
-    with refuses(r"needs an_absent_package.*mlxmoe\[serve\]"):
-        run()
 
 
 def test_a_busy_port_is_reported_before_loading(tmp_path):
@@ -109,6 +108,8 @@ def test_a_key_and_an_allowed_page(olmoe):
         statuses = [server.http.get(path).status_code for path in ("/health", "/metrics", "/v1/models", "/other")]
         assert statuses == [200, 401, 401, 401]
         assert server.http.get("/metrics", headers={"Authorization": b"Bearer \xe9"}).status_code == 401
+        keys = [server.http.get("/metrics", headers={"x-api-key": key}).status_code for key in ("secret", "other")]
+        assert keys == [200, 401]
         assert server.client.with_options(api_key="secret").completions.create(model="any", **BODY).usage.total_tokens
 
         asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from tests.generation.test_text import TEXT as HARD_TEXT
-from tests.generation.test_text import sentencepiece_like
 
 import mlxmoe
+from mlxmoe.server.api_errors import log
 from mlxmoe.server.logprobs import spell
 from tests.support import tiny
 from tests.support.running import every_backend
 from tests.support.scripted import write_scripted_model
 from tests.support.serving import CHAT, TEXT, said, serving
+from tests.text.test_text import TEXT as HARD_TEXT
+from tests.text.test_text import sentencepiece_like
 
 
 def content_of(stream, field="content"):
@@ -210,3 +211,23 @@ def test_models_health_and_metrics(server):
     assert grown["cached_tokens_total"] == usage.prompt_tokens_details.cached_tokens
     assert server.metrics()["expert_hits_total"] == server.model.stats().expert_hits > 0
     assert server.metrics()["expert_resident_hits_total"] == server.model.stats().resident_hits > 0
+
+
+def test_other_servers_spellings(server):
+    expected = mlxmoe.generate(server.model, "Hi", max_tokens=20, repetition_penalty=0.2)
+    assert expected != mlxmoe.generate(server.model, "Hi", max_tokens=20)
+    for sent in (
+        {"n_predict": 20, "repeat_penalty": 0.2, "typical_p": 1.0, "timings_per_token": True, "verbosity": "low"},
+        {"options": {"num_predict": 20, "repeat_penalty": 0.2, "temperature": 2, "num_ctx": 9}},
+    ):
+        assert server.chat(extra_body=sent).choices[0].message.content == expected
+    assert server.complete([9] * 2020, max_tokens=-1, logit_bias={"9": 100}).usage.completion_tokens == 28
+
+
+def test_an_unknown_parameter_is_ignored_with_one_warning(server, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
+    expected = mlxmoe.generate(server.model, "Hi", max_tokens=5)
+    for _ in range(2):
+        reply = server.chat(max_tokens=5, user="me", extra_body={"prompt_format": "llama3"})
+        assert reply.choices[0].message.content == expected
+    assert caplog.messages == ["Ignoring the unknown parameter 'prompt_format'."]

@@ -164,7 +164,7 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         elif kind == 3:
             assert server.http.post(CHAT, content=rng.randbytes(2000)).status_code == 400
         elif kind == 4:
-            bad = rng.choice([{"top_p": 7}, {"logit_bias": {"1": 1}}, {"messages": said("猫" * 700)}])
+            bad = rng.choice([{"top_p": 7}, {"typical_p": 0.5}, {"messages": said("猫" * 700)}])
             assert server.http.post(CHAT, json=body | bad).status_code == 400
         elif kind == 5:  # left before the whole body was sent, or right after
             server.connect(ENDLESS, length=rng.choice([None, 9999])).close()

@@ -1,18 +1,30 @@
 """Bad requests get OpenAI's error, with the right status."""
 
+import json
 import random
+import tracemalloc
 
 import mlx.core as mx
 import openai
 import pytest
 
+from mlxmoe.server import body as bodies
 from mlxmoe.server import exchange
-from mlxmoe.server.chat_parameters import ChatParameters
-from mlxmoe.server.text import TextParameters
-from tests.support.serving import CHAT, TEXT, said, serving
+from mlxmoe.server.anthropic import MessagesParameters
+from mlxmoe.server.api_errors import APIError, without_folders
+from mlxmoe.server.chat import ChatParameters
+from mlxmoe.server.completions import TextParameters
+from mlxmoe.server.responses import ResponsesParameters
+from tests.support.serving import CHAT, MESSAGES, RESPONSES, TEXT, said, serving
 
 TOOL = {"type": "function", "function": {"name": "add"}}
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": "{"}}]}
+BODIES = {
+    CHAT: {"messages": said("a")},
+    TEXT: {"prompt": "a"},
+    RESPONSES: {"input": "a"},
+    MESSAGES: {"messages": said("a")},
+}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
@@ -32,7 +44,6 @@ def error_of(response):
         (CHAT, {"messages": said(None)}, "invalid_value", "messages[0]"),
         (CHAT, {"messages": said([IMAGE])}, "invalid_value", "messages[0].content"),
         (CHAT, {"messages": said("猫" * 700)}, "context_length_exceeded", None),
-        (CHAT, {"messages": [CALL]}, "unsupported_parameter", "messages"),
         (CHAT, {"temperature": -1}, "invalid_value", "temperature"),
         (CHAT, {"temperature": "1"}, "invalid_value", "temperature"),
         (CHAT, {"max_tokens": True}, "invalid_value", "max_tokens"),
@@ -41,14 +52,23 @@ def error_of(response):
         (CHAT, {"stop": ["a"] * 65}, "invalid_value", "stop"),
         (CHAT, {"top_logprobs": 2}, "invalid_value", "top_logprobs"),
         (CHAT, {"tools": [{"type": "custom"}]}, "invalid_value", "tools[0]"),
-        (CHAT, {"tools": [TOOL]}, "unsupported_parameter", "tools"),
-        (CHAT, {"tool_choice": "required"}, "unsupported_parameter", "tool_choice"),
-        (CHAT, {"tool_choice": TOOL}, "unsupported_parameter", "tool_choice"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
-        (CHAT, {"logit_bias": {"7": 100}}, "unsupported_parameter", "logit_bias"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "invalid_value", None),
+        (CHAT, {"tool_choice": "required"}, "invalid_value", None),
+        (CHAT, {"tool_choice": TOOL}, "invalid_value", "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "invalid_value", "response_format"),
+        (CHAT, {"logit_bias": {"7000": 100}}, "invalid_value", None),
         (CHAT, {"chat_template_kwargs": {"chat_template": "a"}}, "invalid_value", "chat_template_kwargs"),
-        (CHAT, {"prompt_format": "format.jinja"}, "unknown_parameter", "prompt_format"),
-        (CHAT, {"adapters": "folder"}, "unknown_parameter", "adapters"),
+        (CHAT, {"typical_p": 0.5}, "unsupported_parameter", "typical_p"),
+        (CHAT, {"options": {"mirostat": 2}}, "unsupported_parameter", "mirostat"),
+        (CHAT, {"add_generation_prompt": False}, "unsupported_parameter", "add_generation_prompt"),
+        (CHAT, {"max_tokens": 0}, "invalid_value", None),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "unsupported_parameter", "previous_response_id"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "invalid_value", "input[0].type"),
+        (RESPONSES, {"input": [{"id": "1"}]}, "invalid_value", "input"),
+        (RESPONSES, {"input": said([{"type": "input_image"}])}, "invalid_value", "input[0].content"),
+        (RESPONSES, {"input": "猫" * 700}, "context_length_exceeded", None),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "unsupported_parameter", "tools"),
+        (CHAT, {"adapters": "folder"}, "unsupported_parameter", "adapters"),
         (TEXT, {"prompt": [1, "a"]}, "invalid_value", "prompt"),
         (TEXT, {"prompt": []}, "invalid_value", None),
         (TEXT, {"prompt": [[7], [320]]}, "invalid_value", None),
@@ -60,7 +80,7 @@ def error_of(response):
     ],
 )
 def test_bad_parameters(server, path, changes, code, param):
-    body = ({"messages": said("Hi")} if path == CHAT else {"prompt": "Hi"}) | changes
+    body = BODIES[path] | changes
     for stream in (False, True):
         assert error_of(server.http.post(path, json=body | {"stream": stream})) == (400, code, param)
 
@@ -73,9 +93,12 @@ def test_malformed_bodies(server):
 def test_no_value_of_any_parameter_is_our_fault(server):
     values = [0, -1, 2, 10**30, 1e-300, 1e300, "", "a", True, [], [[]], [None], [{}], {}, {"a": []}, [TOOL], [CALL]]
     rng = random.Random(0)
-    for path, kind, body in ((CHAT, ChatParameters, {"messages": said("a")}), (TEXT, TextParameters, {"prompt": "a"})):
-        for name in sorted({*kind.model_fields, *kind.UNSUPPORTED} - {"max_tokens", "max_completion_tokens"}):
-            for value in rng.sample(values, 5):
+    kinds = ChatParameters, TextParameters, ResponsesParameters, MessagesParameters
+    for (path, body), kind in zip(BODIES.items(), kinds, strict=True):
+        for name in sorted(
+            {*kind.model_fields, "think", "options"} - {"max_completion_tokens", "max_output_tokens", "max_tokens"}
+        ):
+            for value in rng.sample(values, 4):
                 response = server.http.post(path, json=body | {"max_tokens": 1, name: value})
                 assert response.status_code in (200, 400), (name, value, response.text)
 
@@ -104,3 +127,34 @@ def test_a_model_that_fails(folder):
         with pytest.raises(openai.APIError, match="not a number"):
             list(server.chat(stream=True))
         server.until_busy_with(0)
+        health = server.http.get("/health")
+        assert (health.status_code, "not a number" in health.json()["error"]["message"]) == (503, True)
+
+
+@pytest.mark.parametrize("count", [bodies.MAX_OBJECTS // 4, exchange.MAX_BODY_BYTES // 11], ids=["parsed", "counted"])
+@pytest.mark.parametrize("item", [b"1,1,1,1,1,", b"[],[],[], ", b'{"a":{}}, ', b'"ab","cd",'])
+def test_a_malformed_body_costs_little_memory(item, count):
+    body = b'{"messages":[' + item * count + b"1]}"
+    tracemalloc.start()
+    try:
+        with pytest.raises(APIError) as caught:
+            ChatParameters.parse(body)
+        assert tracemalloc.get_traced_memory()[1] < 60_000_000
+    finally:
+        tracemalloc.stop()
+    assert caught.value.status == (400 if len(body) < 1_000_000 else 413)
+
+
+def test_what_strings_hold_is_not_counted_as_values():
+    text = '\\",[{' * bodies.MAX_OBJECTS + "\\"
+    assert ChatParameters.parse(json.dumps({"messages": said(text) * 2}).encode()).messages[1].content == text
+
+
+def test_folders_are_taken_out_of_messages():
+    for message, expected in {
+        "/Users/me/My Models/a.gguf has changed. Give owner/name.": "a.gguf has changed. Give owner/name.",
+        "Cannot read '/Volumes/SSD 2/x/model.safetensors': I/O error.": "Cannot read 'model.safetensors': I/O error.",
+        "~/.cache/a/b differs from /tmp/c/d.": "b differs from d.",
+        "No #/$defs/a/b, https://a.example/b/c, </a> or </b>.": None,
+    }.items():
+        assert without_folders(message) == (expected or message)

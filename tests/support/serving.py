@@ -1,25 +1,27 @@
 """A real server on a free port of 127.0.0.1, with the real OpenAI client."""
 
 import json
+import re
 import socket
 import subprocess
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 
 import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-import mlxmoe
 from mlxmoe.server.access import Access
+from mlxmoe.server.catalog import Catalog, Offer
+from mlxmoe.server.host import Host
 from mlxmoe.server.listening import Server, listen, url_of
-from mlxmoe.server.served import Served
 from mlxmoe.server.service import Service
 from tests.support.running import command
 
 PATIENCE = 300  # seconds; only a failing test waits for so long
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 
 
 def said(text):
@@ -34,10 +36,21 @@ def until(condition):
 
 
 class Caller:
-    def __init__(self, url, model=None):
-        self.model = model
+    def __init__(self, url, host=None):
+        self.url, self.host = url, host
         self.http = httpx2.Client(base_url=url.removesuffix("/v1"), trust_env=False, timeout=PATIENCE)
         self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=self.http)
+
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic  # slow to import, and few tests want it
+
+        url = self.url.removesuffix("/v1")
+        return Anthropic(base_url=url, api_key="none", max_retries=0, http_client=self.http, timeout=PATIENCE)
+
+    @property
+    def model(self):
+        return self.host.served.model
 
     def chat(self, messages="Hi", **options):
         messages = said(messages) if isinstance(messages, str) else messages
@@ -45,6 +58,21 @@ class Caller:
 
     def complete(self, prompt="Hi", **options):
         return self.client.completions.create(prompt=prompt, **{"model": "any", "temperature": 0} | options)
+
+    @contextmanager
+    def prompts(self):
+        """A list that gets the text of each prompt that reaches the engine."""
+        seen, engine = [], self.model._engine
+
+        def add(request, *rest):
+            seen.append(self.model.tokenizer.decode(request[0].tokens))
+            return type(engine).add(engine, request, *rest)
+
+        engine.add = add
+        try:
+            yield seen
+        finally:
+            del engine.add
 
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -54,11 +82,15 @@ class Caller:
     def until_busy_with(self, count):
         until(lambda: {self.metrics()[f"{kind}_in_progress"] for kind in ("requests", "replies")} == {count})
 
-    def connect(self, body, length=None):
-        """A chat request on a bare socket, which can be dropped at any point."""
+    def connect(self, body, length=None, path=CHAT, receives=None):
+        """A request on a bare socket, which can be dropped at any point."""
         data, url = json.dumps(body).encode(), self.http.base_url
-        connection = socket.create_connection((url.host, url.port), PATIENCE)
-        heading = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
+        connection = socket.socket()
+        connection.settimeout(PATIENCE)
+        if receives:  # bytes that it can hold unread
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receives)
+        connection.connect((url.host, url.port))
+        heading = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
         connection.sendall(heading.encode() + data)
         return connection
 
@@ -76,15 +108,22 @@ class Caller:
         self.http.close()
 
 
+def events_in(response):
+    """Those of a stream whose events are named."""
+    pairs = [re.fullmatch("event: (.+)\ndata: (.+)", text).groups() for text in response.text.split("\n\n")[:-1]]
+    assert all(name == json.loads(data)["type"] for name, data in pairs)
+    return [json.loads(data) for _, data in pairs]
+
+
 @contextmanager
-def serving(source, access=None, max_requests=64, prompt_format=None, **options):
+def serving(source, access=None, max_requests=256, prompt_format=None, models=False, idle=None, **options):
     """In this process, so that a test can see the model."""
     ready = threading.Event()
+    offer = Offer("tiny", str(source), {"dtype": "float32", "threads": 1, "conversations": 8} | options, prompt_format)
     with (
         listen("127.0.0.1", 0) as listener,
-        mlxmoe.load(source, **{"dtype": "float32", "threads": 1, "conversations": 8} | options) as model,
-        closing(Service(Served(model, "tiny", prompt_format), max_requests)) as service,
-        closing(Caller(url_of(listener), model)) as caller,
+        closing(Service(Host(Catalog(offer, models), lambda _: None, idle), max_requests)) as service,
+        closing(Caller(url_of(listener), service.host)) as caller,
     ):
         caller.server = Server(service, access or Access(), ready.set)
         thread = threading.Thread(target=caller.server.run, args=([listener],), daemon=True)

@@ -1,0 +1,208 @@
+"""Anthropic's /v1/messages and /v1/messages/count_tokens."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxmoe.server.api_errors import APIError, unsupported
+from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
+from mlxmoe.server.body import Items, Json, Strict
+from mlxmoe.server.delta import Delta, Deltas
+from mlxmoe.server.job import event, new_id
+from mlxmoe.server.messages import Paragraphs, choose_tools, function_tool, merge_turns, past_call, text_of
+from mlxmoe.server.parameters import Effort, Format, Sampling, Stops, Variables, thinking
+from mlxmoe.server.served import Served
+
+# For each kind of block, the type of its deltas and their field.
+DELTAS = {"reasoning": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
+
+
+def _as_part(block: Any) -> Json:
+    """What a content block adds to its message; or, for a tool's result, a message of its own."""
+    match block:
+        case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+            return past_call(call_id, name, arguments)
+        case {"type": "tool_result", "tool_use_id": str(call_id)}:
+            content = "\n\n".join(_text_in(each) for each in _as_blocks(block.get("content") or ""))
+            content = f"Error: {content}" if block.get("is_error") else content  # templates have no flag for it
+            return {"role": "tool", "tool_call_id": call_id, "content": content}
+        case {"type": "thinking", "thinking": str(text)}:
+            return {"reasoning_content": text}
+        case {"type": "redacted_thinking"}:  # only Anthropic's models can read it
+            return {}
+        case {"type": "tool_use" | "tool_result" | "thinking" as kind}:
+            raise ValueError(f"this {kind} block lacks a field, or has one of the wrong type")
+    return {"content": _text_in(block)}
+
+
+def _text_in(block: Any) -> str:
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return "\n\n".join([*(block[key] for key in ("title", "context") if isinstance(block.get(key), str)), text])
+        case {"type": "tool_reference", "tool_name": str(name)}:  # all tools are in the prompt from the start
+            return name
+    return text_of(block)
+
+
+def _as_blocks(content: Any) -> list[Any]:
+    if not isinstance(content, str | list):
+        raise ValueError("a content must be text or a list of blocks")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Items[Annotated[Json, BeforeValidator(_as_part)]], BeforeValidator(_as_blocks)]
+
+
+class Tool(Strict):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+    def as_function(self) -> Json:
+        if self.type not in (None, "custom"):
+            raise unsupported("tools", f"{self.type!r:.60} is Anthropic's own; give tools that have an input_schema")
+        return function_tool(self.name, self.description, self.input_schema, self.strict)
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Strict):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputConfig(Strict):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
+class MessagesParameters(Sampling):
+    IGNORED: ClassVar = {
+        "metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics", "context_management",
+    }  # fmt: skip
+    UNSUPPORTED: ClassVar = Sampling.UNSUPPORTED | {
+        "container": ([], "this server runs no code"),
+        "mcp_servers": ([[]], "this server calls no others; give their tools in tools"),
+    }
+
+    messages: Items[Message] = Field(min_length=1)
+    system: Paragraphs = ""
+    stop_sequences: Stops = Field([])
+    tools: Items[Tool] = Field([])
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the forerunner of output_config.format
+    # Beyond Anthropic's.
+    chat_template_kwargs: Variables = Field({})
+
+    def parts(self) -> Iterator[Json]:
+        if self.system:
+            yield {"role": "system", "content": self.system}
+        for message in self.messages:
+            yield from ({"role": message.role} | part for part in message.content)
+
+    def options(self) -> Json:
+        choice, is_enabled = self.tool_choice, self.thinking.type != "disabled" if self.thinking else None
+        wanted = {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type)
+        return (
+            super().options()
+            | choose_tools([tool.as_function() for tool in self.tools], wanted)
+            | (self.output_config.format or self.output_format or Format()).options()
+            | {
+                "stop": list(filter(None, self.stop_sequences)),
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "template_args": thinking(self.output_config.effort, is_enabled) | self.chat_template_kwargs,
+            }
+        )
+
+
+class MessagesJob(BlocksJob):
+    def __init__(self, body: bytes) -> None:
+        asked = MessagesParameters.parse(body)
+        messages = merge_turns(asked.parts())
+        last = messages[-1] if messages else {}
+        is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last
+        super().__init__(asked, messages, asked.options() | {"continue_final_message": is_prefilled})
+        self._id = new_id("msg_")
+
+    def _whole(self) -> Json:
+        heading = {"id": self._id, "type": "message", "role": "assistant", "model": self.model_name}
+        return heading | {"content": list(map(_content, self.blocks)), **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        if not (ending := self.ending):
+            return {"stop_reason": None, "stop_sequence": None}
+        if ending.reason == "length":
+            has_had_all = ending.stats.generated_tokens == self.options.get("max_tokens")
+            reason = "max_tokens" if has_had_all else "model_context_window_exceeded"
+        elif ending.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if ending.stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": ending.stop_string if reason == "stop_sequence" else None}
+
+    def _usage(self) -> Json:
+        """Here the input tokens leave out those that were cached."""
+        stats = self.ending and self.ending.stats
+        return {
+            "input_tokens": self.prompt_tokens - (stats.cached_tokens if stats else 0),
+            "cache_read_input_tokens": stats.cached_tokens if stats else 0,
+            "cache_creation_input_tokens": 0,
+            "disk_cached_tokens": stats.disk_cached_tokens if stats else 0,
+            "output_tokens": stats.generated_tokens if stats else 0,
+        }
+
+    def opening(self) -> str:
+        return event({"type": "message_start", "message": self._whole()})
+
+    def _opened(self, block: Block) -> list[Json]:
+        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def _grown(self, block: Block, piece: str) -> list[Json]:
+        return [_delta(block, *DELTAS[block.kind], piece)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        signed = [_delta(block, "signature", "signature", block.id)] if block.kind == "reasoning" else []
+        return [*signed, {"type": "content_block_stop", "index": block.index}]
+
+    def keep_alive(self) -> str:
+        return event({"type": "ping"})
+
+    def closing(self) -> str:
+        ended = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        return self._written([ended, {"type": "message_stop"}])
+
+    def failure(self, error: APIError) -> str:
+        return event(error.for_anthropic())
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_of(block)}
+    if block.kind == "reasoning":  # the signature proves nothing, but clients send back only thinking that has one
+        return {"type": "thinking", "thinking": block.text, "signature": block.id}
+    return {"type": "text", "text": block.text}
+
+
+def _delta(block: Block, kind: str, key: str, piece: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: piece}}
+
+
+class CountJob(MessagesJob):
+    def prepare(self, served: Served, cancel: threading.Event) -> list[Deltas]:
+        self.is_streamed, self.prompt_tokens = False, served.count_tokens(self.prompts[0], self.options)
+        return []
+
+    def response(self, choices: Sequence[Delta]) -> Json:
+        return {"input_tokens": self.prompt_tokens}

@@ -1,0 +1,279 @@
+"""OpenAI's /v1/responses. Nothing is stored, so each request brings its whole history."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxmoe.server.api_errors import APIError, invalid, unsupported
+from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
+from mlxmoe.server.body import Items, Json, Strict, warn_once
+from mlxmoe.server.job import new_id
+from mlxmoe.server.messages import Paragraphs, choose_tools, function_tool, merge_turns, past_call
+from mlxmoe.server.parameters import Effort, Format, Sampling, Variables, in_range_of, thinking
+
+STORES_NOTHING = "this server stores nothing; send the whole history as the input"
+# Models call only functions, so a custom tool, which takes free text, becomes one with this argument.
+FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+CONTENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+class Tool(Strict):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None  # of a custom tool
+    tools: "Items[Tool]" = Field([])  # of a namespace
+    external_web_access: bool | None = None
+
+    def callable_ones(self, namespace: str = "") -> Iterator[tuple[str, "Tool"]]:
+        if self.type in ("function", "custom"):
+            yield namespace, self
+        elif self.type == "namespace":
+            for tool in self.tools:
+                yield from tool.callable_ones(self.name)
+        elif self.type == "web_search" and self.external_web_access is False:  # as Codex offers it, unasked
+            warn_once("Leaving out the tool web_search, as this server does not search.")
+        else:
+            raise unsupported("tools", f"{self.type!r:.60} runs at OpenAI; turn it off, and give only functions")
+
+    def as_function(self, namespace: str) -> Json:
+        name = _full_name(namespace, self.name)
+        if self.type == "function":
+            return function_tool(name, self.description, self.parameters, self.strict)
+        grammar = (self.format or {}).get("definition")
+        rule = f"\n\nThe input must follow this grammar:\n{grammar}" if grammar else ""
+        return function_tool(name, (self.description or "") + rule, FREE_TEXT, strict=False)
+
+
+class Item(Strict):
+    type: Literal[
+        "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output",
+        "additional_tools",
+    ] = "message"  # fmt: skip
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Paragraphs | None = None
+    summary: Paragraphs | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str = ""
+    output: Paragraphs = ""
+    tools: Items[Tool] = Field([])
+
+    def as_part(self) -> Json:
+        if self.type == "reasoning":
+            return {"role": "assistant", "reasoning_content": self.content or self.summary}
+        if self.type.endswith("_output"):
+            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output}
+        if self.type.endswith("_call") and self.name:
+            arguments = self.arguments if self.type == "function_call" else json.dumps({"input": self.input})
+            return past_call(self.call_id, _full_name(self.namespace, self.name), arguments)
+        if self.type == "message" and self.role and self.content is not None:
+            return {"role": self.role, "content": self.content}
+        raise invalid("input", f"a message needs a role and a content, and a call a name; {STORES_NOTHING}")
+
+
+class Reasoning(Strict):
+    effort: Effort | None = None
+
+
+class Text(Strict):
+    format: Format | None = None
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class ResponsesParameters(Sampling):
+    IGNORED: ClassVar = {
+        "user", "store", "service_tier", "safety_identifier", "stream_options", "client_metadata", "max_tool_calls",
+        "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+        "truncation", "context_management",  # a prompt that is too long is refused, and never cut
+    }  # fmt: skip
+    UNSUPPORTED: ClassVar = Sampling.UNSUPPORTED | {
+        "previous_response_id": ([], STORES_NOTHING),
+        "conversation": ([], STORES_NOTHING),
+        "prompt": ([], STORES_NOTHING),
+        "background": ([False], "this server stores nothing; use a stream"),
+        "top_logprobs": ([0], "use /v1/chat/completions"),
+        "moderation": ([], "this server has none"),
+    }
+
+    input: Annotated[Items[Item], BeforeValidator(_as_items)]
+    instructions: str | None = None
+    max_output_tokens: int | None = in_range_of("max_tokens")
+    tools: Items[Tool] = Field([])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    include: Items[str] = Field([])
+    metadata: Json = Field({})
+    # Beyond OpenAI's.
+    chat_template_kwargs: Variables = Field({})
+
+    def parts(self) -> Iterator[Json]:
+        if self.instructions:
+            yield {"role": "system", "content": self.instructions}
+        yield from (item.as_part() for item in self.input if item.type != "additional_tools")
+
+    def callable_tools(self) -> list[tuple[str, Tool]]:
+        offered = [*self.tools, *(tool for item in self.input for tool in item.tools)]
+        return [each for tool in offered for each in tool.callable_ones()]
+
+    def options(self) -> Json:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", "for logprobs, use /v1/chat/completions")
+        self.max_tokens = self.max_output_tokens or self.max_tokens
+        return (
+            super().options()
+            | choose_tools([tool.as_function(namespace) for namespace, tool in self.callable_tools()], self.tool_choice)
+            | (self.text.format or Format()).options()
+            | {
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "template_args": thinking(self.reasoning.effort) | self.chat_template_kwargs,
+            }
+        )
+
+
+class ResponsesJob(BlocksJob):
+    def __init__(self, body: bytes) -> None:
+        asked = ResponsesParameters.parse(body)
+        super().__init__(asked, merge_turns(asked.parts()), asked.options())
+        self._tools = {_full_name(namespace, it.name): (namespace, it) for namespace, it in asked.callable_tools()}
+        self._numbers = count()
+        repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+        self._heading = asked.model_dump(include={*repeated, "tool_choice", "reasoning"}) | {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "tools": [tool.model_dump(exclude_unset=True) for tool in asked.tools],
+            "store": False,
+            "error": None,
+        }
+
+    def _status(self) -> str:
+        return "in_progress" if not self.ending else "incomplete" if self.ending.reason == "length" else "completed"
+
+    def _whole(self) -> Json:
+        return self._heading | {
+            "model": self.model_name,
+            "status": self._status(),
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status() == "incomplete" else None,
+            "output": list(map(self._item, self.blocks)),
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> Json | None:
+        if not self.ending:
+            return None
+        stats = self.ending.stats
+        return {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": stats.cached_tokens,
+                "disk_cached_tokens": stats.disk_cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": stats.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.ending.reasoning_tokens},
+            "total_tokens": stats.prompt_tokens + stats.generated_tokens,
+        }
+
+    def _item(self, block: Block) -> Json:
+        item: Json = {
+            "id": _item_id(block),
+            "status": "completed" if block.is_whole else "incomplete" if self.ending else "in_progress",
+        }
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        namespace, tool = self._tools.get(block.name, ("", None))
+        item |= {"call_id": block.call_id, "name": tool.name if tool else block.name}
+        item |= {"namespace": namespace} if namespace else {}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": _free_text(block)}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name][1].type == "custom"
+
+    def _written(self, events: Sequence[Json]) -> str:
+        return super()._written([each | {"sequence_number": next(self._numbers)} for each in events])
+
+    def _snapshot(self, name: str, **changes: Any) -> str:
+        return self._written([{"type": f"response.{name}", "response": self._whole() | changes}])
+
+    def opening(self) -> str:
+        return self._snapshot("created") + self._snapshot("in_progress")
+
+    def _opened(self, block: Block) -> list[Json]:
+        item = self._item(block)
+        if block.kind == "call":
+            return [_event("output_item.added", block, item=item)]
+        added = _event("output_item.added", block, item=item | {"content": []})
+        return [added, _event("content_part.added", block, part=_part(block))]
+
+    def _grown(self, block: Block, piece: str) -> list[Json]:
+        if self._is_custom(block):  # its text is sent once it is out of its JSON
+            return []
+        return [_event(f"{CONTENTS[block.kind]}.delta", block, delta=piece)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        if self._is_custom(block):
+            text, name = _free_text(block), "custom_tool_call_input"
+            events = [_event(f"{name}.delta", block, delta=text), _event(f"{name}.done", block, input=text)]
+        elif block.kind == "call":
+            events = [_event("function_call_arguments.done", block, arguments=block.text)]
+        else:
+            events = [_event(f"{CONTENTS[block.kind]}.done", block, text=block.text)]
+            events.append(_event("content_part.done", block, part=_part(block)))
+        return [*events, _event("output_item.done", block, item=self._item(block))]
+
+    def keep_alive(self) -> str:
+        """Not a comment, which Codex does not count as a sign of life."""
+        return self._snapshot("in_progress")
+
+    def closing(self) -> str:
+        return self._snapshot(self._status())
+
+    def failure(self, error: APIError) -> str:
+        # A response has few codes of its own, so ours is the type.
+        details = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "type": error.code}
+        return self._snapshot("failed", status="failed", error=details | {"message": str(error)})
+
+
+def _item_id(block: Block) -> str:
+    return {"reasoning": "rs_", "text": "msg_", "call": "fc_"}[block.kind] + block.id
+
+
+def _part(block: Block) -> Json:
+    part: Json = {"type": CONTENTS[block.kind], "text": block.text}
+    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
+
+
+def _free_text(block: Block) -> str:
+    """If the model did not write the argument, the tool gets what it did write, and can say what is wrong."""
+    text = arguments_of(block).get("input")
+    return text if isinstance(text, str) else block.text
+
+
+def _event(name: str, block: Block, **fields: Any) -> Json:
+    if "item" not in fields:
+        fields["item_id"] = _item_id(block)
+        fields |= {} if block.kind == "call" else {"content_index": 0}
+        fields |= {"logprobs": []} if name.startswith("output_text") else {}
+    return {"type": f"response.{name}", "output_index": block.index} | fields
