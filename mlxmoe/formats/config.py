@@ -49,6 +49,8 @@ def _tag_floats(value: Any) -> Any:
 
 def read_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise adapter_error(folder)
         raise CheckpointError(f"{folder} has no config.json. Give the folder that holds a model's config and weights.")
     config = read_json(folder / "config.json")
     for section in sections(config):
@@ -58,6 +60,12 @@ def read_config(folder: Path) -> Config:
     if config.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text"):  # saved without the vision tower
         config["model_type"] = config["model_type"].removesuffix("_text")
     return config
+
+
+def adapter_error(place: object) -> CheckpointError:
+    return CheckpointError(
+        f"{place} is a LoRA adapter, not a model. Merge it into its base model first, with `mlx_lm.fuse` or PEFT."
+    )
 
 
 def sections(config: Config) -> list[Config]:

@@ -102,7 +102,7 @@ def _whole_copy(
 ) -> Checkpoint:
     record = _record(source, location, recipe)
     copy = _cached_place(record)
-    title = f"Converting {source} to {recipe}, once, into {copy}"
+    title = f"Converting {record['source']} to {recipe}, once, into {copy}"
     write = partial(write_model, checkpoint, encodings, title=title, report=report)
     _make_once(copy, location, record, write, report)
     return replace(_open_copy(copy), load_tokenizer=checkpoint.load_tokenizer)

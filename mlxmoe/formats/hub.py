@@ -14,7 +14,7 @@ from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import CheckpointError, DownloadError
 from mlxmoe.files import write_error
 from mlxmoe.formats import download, folders, headers, huggingface, remote, safetensors, tokenizer
-from mlxmoe.formats.config import read_config, read_json
+from mlxmoe.formats.config import adapter_error, read_config, read_json
 from mlxmoe.formats.gguf import variants
 from mlxmoe.formats.reference import Reference
 from mlxmoe.formats.remote import RemoteFile
@@ -85,6 +85,8 @@ class _RemoteModel:
         if variant or (variants.models_among(self._files) and not safetensors.holds_model(self._files)):
             self.gguf_parts = [self._files[name] for name in variants.choose(place, self._files, variant)]
             return
+        if "adapter_config.json" in self._files and "config.json" not in self._files:
+            raise adapter_error(place)
         small = [self._files[name] for name in SMALL_FILES if name in self._files]
         if not small:
             raise self._no_model("has no config.json or tokenizer, so it is not a model that mlxmoe can run.")

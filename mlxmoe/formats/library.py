@@ -37,14 +37,26 @@ def list_models(unusable: bool = False) -> list[LocalModel]:
 def find(name: str) -> Entry | None:
     """The model that has this name, or the only one that has it in its name.
 
-    A Hub id is never taken for a part: owner/model must not open owner/model-base.
+    A Hub id is never taken for a part: owner/model must not open owner/model-base. A model wins over its own copies,
+    so that converting it does not make its name ambiguous.
     """
     entries = stores.entries()
     if (entry := stores.named(name, entries)) or Reference.parse(name) or name.startswith(("/", ".", "~")):
         return entry
     if len(matches := stores.containing(name, entries)) > 1:
         matches = [entry for entry in matches if not problem_of(entry)] or matches
+        paths = {entry.path.resolve() for entry in matches}
+        matches = [entry for entry in matches if _original_of(entry) not in paths] or matches
     return stores.only(name, matches) if matches else None
+
+
+def _original_of(entry: Entry) -> Path | None:
+    """The folder or file that a copy was made of, if it is still here."""
+    source = stores.record_of(entry.path).get("source") if entry.origin == stores.COPY else None
+    if not isinstance(source, str):
+        return None
+    path = hub.cached(reference) if (reference := Reference.parse(source)) else Path(source)
+    return path.resolve() if path and os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
 def files_of(entry: Entry) -> list[Path]:
@@ -96,10 +108,8 @@ def is_unfinished(entry: Entry) -> bool:
 def _check(entry: Entry) -> None:
     record = stores.record_of(entry.path) if entry.origin == stores.COPY else {}
     if record.get("partial"):
-        original = str(record.get("source"))
-        reference = Reference.parse(original)
-        if not (hub.cached(reference) if reference else os.path.exists(original)):  # noqa: PTH110 (Path's can raise)
-            raise CheckpointError(f"It holds only a part of {original}, which is gone.")
+        if _original_of(entry) is None:
+            raise CheckpointError(f"It holds only a part of {record.get('source')}, which is gone.")
         return
     if is_unfinished(entry):
         raise CheckpointError(f"Some of its files are missing. `mlxmoe pull {entry.name}` fetches them.")

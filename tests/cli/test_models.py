@@ -1,12 +1,16 @@
 """Models by name, and `pull`, `models` and `rm`, with a home folder that has LM Studio's and Ollama's models too."""
 
+import io
 import json
 import shutil
+import signal
+import sys
 
 import huggingface_hub
 import pytest
 
 import mlxmoe
+from mlxmoe.cli.main import main
 from mlxmoe.formats import download
 from mlxmoe.formats.source import is_on_disk
 from tests.support import hub as hub_server
@@ -86,6 +90,15 @@ def test_a_unique_part_of_a_name(others, tmp_path, monkeypatch):
     assert opened("olmoe") == [str(tmp_path / "olmoe/model.safetensors")]
 
 
+def test_a_part_still_means_the_model_once_it_has_a_copy(run, others):
+    run("pull", REPO)
+    for part in ("tin", "small-mlx"):
+        before = opened(part)
+        mlxmoe.load(part, bits=8).close()
+        assert opened(part) == before
+        assert "matches 2 models" in run("rm", part.removesuffix("x"), "--yes")[2]
+
+
 def test_models_that_would_share_a_name_are_told_apart(run, user, olmoe, tmp_path):
     run("pull", REPO)
     shutil.copytree(olmoe, user / ".lmstudio/models" / REPO)
@@ -111,6 +124,12 @@ def test_what_cannot_run_is_listed_with_the_reason(run, user, others):
     assert opened("small") == [str(others["maker/small/s-Q8_0.gguf"])]
     with refuses("abacus"):
         mlxmoe.load("maker/Small-MLX")
+
+
+def test_an_adapter_is_called_one(run, hub):
+    (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
+    assert "is a LoRA adapter" in run("info", hub.folder)[2]
+    assert "is a LoRA adapter" in run("pull", REPO)[2]
 
 
 def test_pull_downloads_and_updates(run, hub, tmp_path, monkeypatch):
@@ -232,3 +251,11 @@ def test_chat_is_a_command(run, others):
     status, out, _ = run("chat", "--model", "olmoe", "--temperature", 0, "-m", 4, stdin=b"Hi")
     assert (status, bool(out.strip())) == (0, True)
     assert "--resume" in run("chat", "--help")[1]
+
+
+def test_a_name_that_the_locale_cannot_write(user, olmoe, monkeypatch):
+    shutil.copytree(olmoe, user / ".lmstudio/models/maker/naïve")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(["models"]) == 0
+    assert rb"maker/na\xefve" in out.buffer.getvalue()
