@@ -14,6 +14,7 @@ MAX_BYTES = 1_000_000_000
 _DOCUMENTS = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".odt", ".pages", ".rtfd", ".pdf")
 _JSON_LINES = (".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*)?[\[{]\s*["“”]')  # TextEdit curls the quotes that are typed
+_FENCE = re.compile(r"```\w*")
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -68,6 +69,9 @@ def _entries(text: str, suffix: str) -> list[Entry]:
     # Not splitlines, which also breaks at characters that a JSON string may hold. Joined files have marks within.
     every = [line.lstrip("\ufeff") for line in text.split("\n")]
     lines = [(number, line.strip()) for number, line in enumerate(every, 1) if line.strip()]
+    if len(lines) > 2 and _FENCE.fullmatch(lines[0][1]) and lines[-1][1] == "```":  # as copied from a chat
+        every[lines[0][0] - 1] = every[lines[-1][0] - 1] = ""
+        text, lines = "\n".join(every), lines[1:-1]
     is_table = suffix in (".csv", ".tsv")
     if lines and not is_table and (found := _as_json(text, lines, suffix)) is not None:
         return found

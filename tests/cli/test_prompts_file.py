@@ -32,6 +32,8 @@ def saved(tmp_path, name, text, encoding="utf-8"):
         ("p.csv", [',"the quick, brown fox",', ',"a ""lazy"" dog; naïve",', ",,", ",seven,"]),
         ("p.csv", ["n, prompt", '1, "the quick, brown fox"', '2, "a ""lazy"" dog; naïve"', "3, seven"]),
         ("p.txt", ["Sheet 1\t", "n\tprompt", "1\tthe quick, brown fox", '2\t"a ""lazy"" dog; naïve"', "3\tseven"]),
+        ("p.csv", ["```csv", "prompt", *PROMPTS, "```"]),
+        ("p", ["```", json.dumps(PROMPTS), "```"]),
         ("p", [json.dumps(PROMPTS)]),
         ("p.txt", json.dumps(dict(zip("abc", PROMPTS, strict=True)), indent=2).splitlines()),
         ("p.json", [json.dumps({"prompts": PROMPTS})]),
