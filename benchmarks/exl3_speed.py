@@ -1,5 +1,6 @@
 """Times an OLMoE-shaped EXL3 checkpoint, in each codebook, against a Q4_0 GGUF of that shape, on the native back end.
 
+    python benchmarks/make_olmoe_gguf.py OLMOE_Q4_0.gguf
     python benchmarks/exl3_speed.py OLMOE_Q4_0.gguf FOLDER
 
 FOLDER gets 3.7 GB of random trellises, once: 4 bits, and the usual 6 for the head. The models take a few random tokens
