@@ -106,10 +106,10 @@ def _check_room(plan: Description, work: Workload, prompts: dict[str, list[int]]
 
 def _entrants(request: Request, backend: str, options: Options, report: Report) -> list[Entrant]:
     """Peers come first, so that one that cannot run wastes no time. Downloads and converts the model."""
-    entrants, location = [], locate(request.source, report)
+    entrants = []
     recipe = Recipe(options.get("bits"), options.get("expert_bits"))
     if request.llama_bench:
-        if not is_gguf(location) or recipe != Recipe():
+        if recipe != Recipe() or not is_gguf(location := locate(request.source, report)):
             raise OptionError("llama-bench must run the same weights. Give --model a GGUF file, without --bits.")
         # Beside Metal, its own choice of threads is better than all cores.
         threads = options.get("threads") or (machine.usable_cores() if backend == "native" else None)
