@@ -1,6 +1,6 @@
 """Every current family, from files laid out as the published ones are, gives transformers' logits.
 
-docs/models.md has a column for each of these forms; test_family_table.py keeps the two in step.
+docs/models.md names each of these forms.
 """
 
 import json
