@@ -15,6 +15,8 @@ from mlxmoe.engine.client import Client
 from mlxmoe.engine.engine import Request
 from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import Error, OptionError
+from mlxmoe.formats.copies import surviving_copy
+from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.source import Source, open_tokenizer, peek
 from mlxmoe.model import Model, engine_of
 from mlxmoe.models import description
@@ -49,7 +51,7 @@ def load_tokenizer(source: Source) -> TokenizerWrapper:
 def describe(source: Source, **options: Any) -> Description:
     """What `load` would do with the same options, without loading, converting or downloading the weights."""
     checked = LoadOptions.from_keywords(options)
-    with peek(source) as open_index:
+    with peek(surviving_copy(source, Recipe(checked.bits, checked.expert_bits)) or source) as open_index:
         found = run_apart(lambda: description.describe(source, open_index(), checked, rank_count()))
     return replace(found, files=[name for name in found.files if Path(name).exists()])  # stand-ins have gone
 

@@ -163,6 +163,7 @@ def test_a_copy_outlives_its_download(run, hub):
     for source, widths in ((REPO, WIDTHS), (f"hf.co/{REPO}", WIDTHS), (COPY, {}), ("tiny", {})):
         with mlxmoe.load(source, **widths) as model:
             assert mlxmoe.generate(model, "Hi", max_tokens=5) == expected
+    assert mlxmoe.describe(REPO, **WIDTHS).files == opened(COPY)
     assert mlxmoe.load_tokenizer(REPO).has_chat_template
     with refuses("is not downloaded"):  # other widths are another model
         mlxmoe.load(REPO, bits=4)
