@@ -154,8 +154,16 @@ def copies_in_place_of(source: Source) -> list[Path]:
     return [
         folder
         for folder, record in records.items()
-        if not record.get("partial") and Reference.parse(str(record.get("source"))) == reference
+        if not record.get("partial") and _is_same(Reference.parse(str(record.get("source"))), reference)
     ]
+
+
+def _is_same(one: Reference | None, other: Reference) -> bool:
+    """A GGUF model may be named by its file or by its quantization."""
+    if one is None or one.place != other.place or not (one.variant and other.variant):
+        return one == other
+    by_either = variants.matching([one.variant], other.variant) or variants.matching([other.variant], one.variant)
+    return bool(by_either) or one.variant.casefold() == other.variant.casefold()
 
 
 def open_tokenizer(source: Source) -> TokenizerWrapper:

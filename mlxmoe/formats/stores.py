@@ -94,10 +94,6 @@ def _models_in(folder: Path, depth: int) -> list[str]:
     return []
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("[!.]*.safetensors"))
-
-
 def unfinished_blobs(repository: Path) -> list[Path]:
     return sorted(repository.glob("blobs/*.incomplete"))
 
@@ -147,9 +143,12 @@ def _lm_studio() -> Iterator[Entry]:
     for root in _lm_studio_roots():
         for folder in sorted([*root.glob("*/*/"), *root.glob("*/*/*/")]):
             if not folders.is_hidden(place := os.path.relpath(folder, root)):
-                if _has_weights(folder) and os.path.lexists(folder / "config.json"):
+                names = _models_in(folder, depth=0)
+                # Without a config, weights beside a GGUF model or in a subfolder are only such as a vision tower.
+                may_be_model = os.path.lexists(folder / "config.json") or (place.count("/") == 1 and not names)
+                if may_be_model and any(folder.glob("[!.]*.safetensors")):
                     yield Entry(place, LM_STUDIO, folder)
-                for name in _models_in(folder, depth=0):
+                for name in names:
                     yield Entry(f"{place}/{name}", LM_STUDIO, folder / name)
 
 

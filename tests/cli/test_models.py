@@ -126,6 +126,13 @@ def test_what_cannot_run_is_listed_with_the_reason(run, user, others):
         mlxmoe.load("maker/Small-MLX")
 
 
+def test_a_folder_that_has_lost_its_config_is_not_hidden(others):
+    (others["maker/Small-MLX"].parent / "config.json").unlink()
+    others["maker/small/s-Q8_0.gguf"].with_name("vision.safetensors").touch()
+    [(name, problem)] = [(model.name, model.problem) for model in mlxmoe.list_models(unusable=True) if model.problem]
+    assert (name, "no config.json" in problem) == ("maker/Small-MLX", True)
+
+
 def test_an_adapter_is_called_one(run, hub):
     (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
     assert "is a LoRA adapter" in run("info", hub.folder)[2]
@@ -169,6 +176,17 @@ def test_a_copy_outlives_its_download(run, hub):
         mlxmoe.load(REPO, bits=4)
     assert run("rm", COPY, "-y")[0] == 0
     assert names(unusable=True) == []
+
+
+def test_so_does_that_of_a_gguf_file_however_it_was_named(run, hub, contents):
+    write_gguf(hub.folder / "a-Q8_0.gguf", *contents)
+    with mlxmoe.load(f"{REPO}:Q8_0", bits=4) as model:
+        expected = mlxmoe.generate(model, "Hi", max_tokens=5)
+    hub.stop()
+    assert run("rm", "a-q8", "--yes")[0] == 0
+    for source in (f"{REPO}:Q8_0", f"{REPO}:q8_0", f"{REPO}:a-Q8_0.gguf", *names()):
+        with mlxmoe.load(source, bits=4) as model:
+            assert mlxmoe.generate(model, "Hi", max_tokens=5) == expected
 
 
 def test_rm_asks_first(run):
