@@ -267,6 +267,7 @@ class GenerationOptions(Options):
     tools: Sequence[Mapping[str, Any]] = _option((), Rule(_tools))
     tool_choice: str = _option("auto", _TEXT)
     parallel_tool_calls: bool = _option(True, _SWITCH)
+    cache_label: str | None = _option(None, _TEXT)
     on_progress: Report | None = _option(None, _FUNCTION)
     cancel: threading.Event | None = _option(None, _EVENT)
 
@@ -280,6 +281,25 @@ class GenerationOptions(Options):
             raise OptionError(
                 f"tool_choice must be auto, none, or with tools, required or a name, not {self.tool_choice!r:.80}."
             )
+        if self.min_tokens and self.is_constrained:
+            raise OptionError("min_tokens cannot be used with a constraint, which decides where a reply may end.")
+
+    @property
+    def offered_tools(self) -> Sequence[Mapping[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def constrains_answer(self) -> bool:
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
+
+    @property
+    def is_constrained(self) -> bool:
+        is_strict = any(tool["function"].get("strict") for tool in self.offered_tools)
+        return self.constrains_answer or self.forces_call or is_strict
 
     @property
     def is_greedy(self) -> bool:

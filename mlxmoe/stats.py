@@ -91,6 +91,7 @@ class Chunk:
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = None  # the one of the stop option that has ended the reply
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import json
 from argparse import BooleanOptionalAction
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -24,6 +25,8 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], *only: st
         metavar, text = text.split(": ", 1) if text.partition(": ")[0].isupper() else (None, text)
         how: dict[str, Any] = {"action": "append" if rule.type is list else "store", "choices": rule.choices}
         how |= {"metavar": metavar or (None if rule.choices else "N"), "type": _PARSERS.get(rule.type, rule.type)}
+        if "@FILE" in text:
+            how["type"] = _or_from_file(how["type"], option.name)
         if rule.type is bool:
             how = {"action": "store_true", "default": None} if default is False else {"action": BooleanOptionalAction}
         if default:
@@ -33,6 +36,16 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], *only: st
 
 def json_object(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
+
+
+def _or_from_file(parse: Callable[[str], Any], name: str) -> Callable[[str], Any]:
+    def parse_or_read(text: str) -> Any:
+        try:
+            return parse(read_text(text[1:], f"the {name}") if text.startswith("@") else text)
+        except (OSError, OptionError, ValueError, TypeError, RecursionError) as error:
+            raise argparse.ArgumentTypeError(f"cannot use {text!r:.60}: {error}") from None
+
+    return parse_or_read
 
 
 _PARSERS = {dict: json_object, list: str}

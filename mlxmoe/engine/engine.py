@@ -47,7 +47,9 @@ class Engine:
             prompt=prompt,
             tokens=list(prompt.tokens),
             max_length=len(prompt.tokens) + limit,
-            sampler=Sampler(options, prompt.tokens, ends, runner.vocabulary, runner.model.backend.is_lazy),
+            sampler=Sampler(
+                options, prompt.tokens, ends, runner.vocabulary, runner.model.backend.is_lazy, prompt.stages
+            ),
             output=OutputProcessor(tokenizer, prompt, options, ends, limit),
             stop_on=[*stop_on, *([options.cancel] if options.cancel else [])],
             outbox=outbox,

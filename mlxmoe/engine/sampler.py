@@ -5,7 +5,7 @@ NumPy's, as MLX would sort the whole vocabulary on a CPU.
 """
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,8 +13,10 @@ import numpy as np
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
 from mlxmoe.engine.processors import apply_processors
+from mlxmoe.errors import OptionError
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.options import GenerationOptions
+from mlxmoe.text.constraints import Constraint, Stage
 
 PENALTY_WINDOW = 64  # tokens
 
@@ -23,17 +25,26 @@ class SamplerOutput(NamedTuple):
     token: Any  # [1]; within the vocabulary whatever the logits, so it can be fed back unread
     top_logit: Any  # unless this is finite, the token means nothing
     scores: tuple[Any, Any, Any] | None  # the token's log-probability, [1]; the likeliest tokens, and theirs
-    error: Exception | None = None  # of a user's processor, which must not cost the others in the batch
+    error: Exception | None = None  # of a user's processor or constraint, which must not cost the others in the batch
 
 
 class Sampler:
     def __init__(
-        self, options: GenerationOptions, prompt: list[int], ends: Collection[int], vocabulary: int, is_lazy: bool
+        self,
+        options: GenerationOptions,
+        prompt: list[int],
+        ends: Collection[int],
+        vocabulary: int,
+        is_lazy: bool,
+        stages: Sequence[Stage] = (),
     ) -> None:
         self._options, self._sampled = options, 0
         self._xp: Any = mx if is_lazy else np
         self._draw = _DeviceDraw(options) if is_lazy else _HostDraw(options)
         self.reads_back = bool(options.logits_processors)
+        self._constraint = Constraint(stages, ends, vocabulary) if stages else None
+        self._banned = [token for token, bias in options.logit_bias.items() if bias == -np.inf]
+        self._last: Any = None  # the token sampled before, which a constraint has yet to see
 
         def row(values: dict[int, float]) -> Any:
             whole = np.zeros((1, vocabulary), np.float32)
@@ -49,12 +60,14 @@ class Sampler:
     def __call__(self, given: Any) -> SamplerOutput:
         options, xp, error = self._options, self._xp, None
         logits = self._process(given)
-        if options.logits_processors:
-            try:
+        try:
+            if self._constraint:
+                logits = self._constrain(logits, self._constraint)
+            if options.logits_processors:
                 logits = xp.array(apply_processors(options.logits_processors, self._history, logits))
-            except Exception as failure:
-                error = failure
-        token = logits.argmax(axis=-1) if options.is_greedy else self._draw(logits.astype(xp.float32))
+        except Exception as failure:
+            error = failure
+        self._last = token = logits.argmax(axis=-1) if options.is_greedy else self._draw(logits.astype(xp.float32))
         if self._history is not None:
             self._history = xp.concatenate([self._history, token.astype(xp.uint32)])
         if self._counts is not None:
@@ -62,6 +75,17 @@ class Sampler:
         self._sampled += 1
         scores = None if options.logprobs is None else self._scores(given[0].astype(xp.float32), token)
         return SamplerOutput(token, given.max(), scores, error)
+
+    def _constrain(self, logits: Any, constraint: Constraint) -> Any:
+        if self._last is not None:
+            constraint.advance(int(self._last.item()))
+        if self._xp is mx:
+            mx.async_eval(logits)  # the GPU computes them while the mask is made
+        allowed = constraint.allowed()
+        allowed[self._banned] = False
+        if not allowed.any():
+            raise OptionError("No token can continue the reply within its constraint. Loosen it, or the logit_bias.")
+        return self._xp.where(self._xp.array(allowed), logits, -np.inf)
 
     def _process(self, logits: Any) -> Any:
         options, xp, penalty = self._options, self._xp, self._options.repetition_penalty

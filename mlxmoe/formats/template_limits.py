@@ -17,21 +17,25 @@ MOST_ADDED = 8_000_000  # characters, beyond twice those of the messages
 LINES_BETWEEN_LOOKS = 4096
 
 
+class LimitReached(RuntimeError):
+    pass
+
+
 @contextmanager
 def limited_rendering(template: object, message_characters: int = 0, seconds: float | None = None) -> Iterator[None]:
-    """Rendering in this thread meanwhile raises `RuntimeError`, saying why, at either limit.
+    """Rendering in this thread meanwhile raises `LimitReached`, saying why, at either limit.
 
     `template` is its text, or a dictionary of named ones.
     """
     for text in template.values() if isinstance(template, dict) else [template]:
         if isinstance(text, str) and _largest_product(text) > MOST_ADDED:
-            raise RuntimeError(f"it would write over {MOST_ADDED:,} characters of its own")
+            raise LimitReached(f"it would write over {MOST_ADDED:,} characters of its own")
     seconds = seconds or MOST_SECONDS
     deadline, lines, room = time.thread_time() + seconds, 0, MOST_ADDED + 2 * message_characters
 
     def check(value: object) -> None:
         if isinstance(value, str | list) and len(value) > room:
-            raise RuntimeError(f"it has written over {MOST_ADDED:,} characters of its own")
+            raise LimitReached(f"it has written over {MOST_ADDED:,} characters of its own")
 
     def on_call(frame: FrameType, *_: object) -> Any:
         if frame.f_code.co_name == "__setitem__":  # of a namespace, the only variable that a loop can grow
@@ -42,7 +46,7 @@ def limited_rendering(template: object, message_characters: int = 0, seconds: fl
         nonlocal lines, room
         lines += 1
         if lines % LINES_BETWEEN_LOOKS == 0 and time.thread_time() > deadline:
-            raise RuntimeError(f"it has run for over {seconds:g} s")
+            raise LimitReached(f"it has run for over {seconds:g} s")
         if event == "return" and isinstance(value, str):  # a macro's result; or a yield, as a template is a generator
             check(value)
             room -= len(value) if frame.f_code.co_name == "root" else 0

@@ -79,18 +79,22 @@ def missing(location: Path) -> NoReturn:
 
 def add_end_of_turn(tokenizer: TokenizerWrapper) -> None:
     """The special token with which the chat template closes a reply ends one too, though configs often omit it."""
+    added = tokenizer.get_added_vocab()
+    if "<|channel|>" in added:  # gpt-oss may close a reply with the same token as the reasoning before it
+        tokenizer.eos_token_ids |= {added[text] for text in ("<|call|>", "<|return|>") if text in added}
+        return
     if not tokenizer.has_chat_template:
         return
-    reply = "the end of the reply"
-    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+    reply, thought = "the end of the reply", "the end of the thought"
+    last = {"role": "assistant", "content": reply, "reasoning_content": thought, "reasoning": thought}
     try:
         with limited_rendering(tokenizer.chat_template, seconds=0.5):  # Ctrl+C waits for this
-            after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
+            text = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}, last], tokenize=False)
     except Exception:  # a broken template is reported when a prompt needs it
         return
-    if "<|channel|>" in tokenizer.get_added_vocab():
-        return  # gpt-oss may close a reply with the same token as the reasoning before it
+    before, _, after = text.partition(reply)
     first = tokenizer.encode(after.strip()[:1000], add_special_tokens=False)[:1]
+    token = tokenizer.added_tokens_decoder.get(first[0]) if first else None
     # A template that opens the next turn instead would stop replies at that token, which is right as well.
-    if first and getattr(tokenizer.added_tokens_decoder.get(first[0]), "special", False):
+    if token and token.special and token.content not in before.partition(thought)[2]:
         tokenizer.eos_token_ids.add(first[0])

@@ -3,107 +3,212 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from mlxmoe.errors import OptionError
-from mlxmoe.formats.template_limits import limited_rendering
+from mlxmoe.formats.template_limits import LimitReached
 from mlxmoe.options import GenerationOptions
 from mlxmoe.template_file import read_template
+from mlxmoe.text import history
+from mlxmoe.text.call_syntax import markers
+from mlxmoe.text.control_tokens import BREAK, ControlTokens
 from mlxmoe.text.prompt_formats import FORMATS
+from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
+from mlxmoe.text.reply import ReplyForm
+from mlxmoe.text.template import Message, Messages, Template, template_of
 
-Messages = list[dict[str, Any]]
+_CUT = f"cut{BREAK[::-1]}"  # where a message that is to be continued ends
 
 
 @dataclass(frozen=True)
 class Layout:
     text: str
     history: str  # the same without the opening of the reply
+    form: ReplyForm
+    control_tokens: ControlTokens
     stops: tuple[str, ...] = ()
 
 
 def lay_out(messages: Messages, options: GenerationOptions, tokenizer: TokenizerWrapper) -> Layout:
+    chosen = options.prompt_format
+    if options.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+        raise OptionError("With continue_final_message, the last message must be the assistant's, and have no calls.")
+    template = _template(options, tokenizer)
+    try:
+        layout = _lay_out(history.with_one_opening_system(messages), options, template)
+        return replace(layout, stops=_stops(chosen, template))
+    except OptionError:
+        raise
+    except Exception as error:  # a template is a program, and can raise anything
+        if not chosen:
+            message = (
+                f"The chat template refused the conversation: {error}. Change the messages, or give a prompt_format."
+            )
+        elif isinstance(error, TemplateSyntaxError):
+            message = f"The prompt_format {chosen} is not valid Jinja, at line {error.lineno}: {error.message} Fix it."
+        else:
+            message = f"The prompt_format {chosen} refused the conversation: {error}. Change the messages, or the file."
+        raise OptionError(message) from error
+
+
+def _template(options: GenerationOptions, tokenizer: TokenizerWrapper) -> Template:
     if isinstance(options.prompt_format, Path):
-        return _by_file(options.prompt_format, messages, options.template_args, tokenizer)
-    if options.prompt_format is not None:
-        return _by_name(options.prompt_format, messages, options.template_args, tokenizer)
+        return template_of(tokenizer, read_template(options.prompt_format))
+    if options.prompt_format:
+        return _named(options.prompt_format, tokenizer)
     if not tokenizer.has_chat_template:
         raise OptionError("This model has no chat template to lay out messages. Give plain text, or a prompt_format.")
-
-    def render(opens_reply: bool) -> Any:
-        with _limited(tokenizer.chat_template, messages):
-            return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opens_reply, **options.template_args
-            )
-
+    # Not through mlx-lm's wrapper, which would switch thinking on whatever the template's default.
+    if tokenizer._chat_template or tokenizer.chat_template is None:
+        program = tokenizer._chat_template or partial(tokenizer._tokenizer.apply_chat_template, tokenize=False)
+        return template_of(tokenizer, "", program)
+    tools = options.offered_tools or options.template_args.get("tools")
     try:
-        text, history = render(True), render(False)
-    except Exception as error:  # a template is a program, and can raise anything
-        raise OptionError(
-            f"The chat template refused the conversation: {error}. Change the messages, or give a prompt_format."
-        ) from error
-    return Layout(text, history)
+        return template_of(tokenizer, tokenizer.get_chat_template(None, tools or None))
+    except ValueError as error:  # it has several, and none is the default
+        raise OptionError(f"Cannot choose a chat template: {error}") from None
 
 
-def _limited(template: object, messages: Messages) -> AbstractContextManager[None]:
-    return limited_rendering(template, sum(len(message["content"]) for message in messages))
+def _named(name: str, tokenizer: TokenizerWrapper) -> Template:
+    chosen = FORMATS[name]
 
+    def program(messages: Messages, add_generation_prompt: bool, **arguments: Any) -> str:
+        text, opening = chosen.render(messages, arguments)
+        return text + opening * add_generation_prompt
 
-def _by_name(name: str, messages: Messages, arguments: Mapping[str, Any], tokenizer: TokenizerWrapper) -> Layout:
-    chosen, added = FORMATS[name], tokenizer.get_added_vocab()
+    template = template_of(tokenizer, f"{name}: {' '.join(chosen.special_tokens)} {chosen.no_thinking}", program)
     # Not an error, since some models were tuned on these markers as ordinary text.
-    if missing := [token for token in chosen.special_tokens if token not in added]:
+    if missing := [token for token in chosen.special_tokens if token not in template.added_tokens]:
         warnings.warn(
             f"This model has no token for {', '.join(missing)}, so the prompt_format {name} spells them as text. "
             "If its replies are poor, it was made for another format.",
             RuntimeWarning,
             stacklevel=1,
         )
-    history, opening = chosen.render(messages, arguments)
-    return Layout(history + opening, history, chosen.stops)
+    return template
 
 
-def _by_file(path: Path, messages: Messages, arguments: Mapping[str, Any], tokenizer: TokenizerWrapper) -> Layout:
-    template = read_template(path)
-    # What the model's own template is given.
-    variables = {**tokenizer.special_tokens_map, "enable_thinking": tokenizer.has_thinking, **arguments}
+def _lay_out(messages: Messages, options: GenerationOptions, template: Template) -> Layout:
+    control, is_named = template.control_tokens, isinstance(options.prompt_format, str)
+    variables = {
+        name: control.defuse(value) if name in ("tools", "documents") else value
+        for name, value in options.template_args.items()
+    }
+    last, messages = messages[-1], [_defused(message, template) for message in messages]
+    if tools := control.defuse(options.offered_tools):
+        if is_named or template.shows_tools:
+            variables["tools"] = tools
+        if not (is_named or template.call_syntax):
+            raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
+        if template.call_syntax and "tools" not in variables:
+            messages = history.with_tools(messages, tools, template.call_syntax)
+    ending = messages.pop() if options.continue_final_message else None
+    if ending and ending["content"]:
+        messages.append(ending | {"content": ending["content"] + _CUT})
+    render = partial(_render, template=template, variables=variables, is_named=is_named)
+    text, settled = render(messages, opens_reply=not (ending and ending["content"]))
+    form = reply_form(text, template.reasoning)
+    if ending:
+        text, form = _continued(text, ending, form)
+        form = replace(form, begun=last["content"] or last.get("reasoning_content", ""))
+    return Layout(text, settled, replace(form, calls=template.call_syntax if tools else None), control)
 
-    def render(conversation: Messages, opens_reply: bool) -> str:
-        try:
-            with _limited(template, conversation):
-                texts = render_jinja_template(
-                    [conversation], chat_template=template, add_generation_prompt=opens_reply, **variables
-                )[0]
-        except TemplateSyntaxError as error:
-            raise OptionError(
-                f"The prompt_format {path} is not valid Jinja, at line {error.lineno}: {error.message} Fix it."
-            ) from None
-        except Exception as error:
-            raise OptionError(
-                f"The prompt_format {path} refused the conversation: {error}. Change the messages, or the file."
-            ) from error
-        return texts[0]
 
-    text, history = render(messages, True), render(messages, False)
-    turns = {"the first question": "user", "the first reply": "assistant", "the second question": "user"}
-    try:
-        example = render([{"role": role, "content": content} for content, role in turns.items()], False)
-    except OptionError:  # it may demand a system message, or a single turn
-        return Layout(text, history)
-    between = re.search("the first reply(.*)the second question", example, re.DOTALL)
-    return Layout(text, history, _closing(between[1], list(tokenizer.get_added_vocab())) if between else ())
+def _render(
+    messages: Messages, opens_reply: bool, template: Template, variables: Mapping[str, Any], is_named: bool
+) -> tuple[str, str]:
+    """The first version that the template accepts: with and without the reply's opening."""
+    errors, tried = [], None
+    for version in [messages] if is_named or not messages else history.versions(messages, template):
+        if version == tried:
+            continue
+        for given in _versions_of(variables):
+            try:
+                text, tried = template.render(version, opens_reply, given), version
+                return text, template.render(version, False, given) if opens_reply else text
+            except (LimitReached, TemplateSyntaxError):
+                raise
+            except Exception as error:
+                errors.append(error)
+        tried = version
+    raise errors[0]
+
+
+def _versions_of(variables: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """As they are; and with what a tool may leave out, but some templates cannot do without."""
+
+    def completed(tool: Any) -> Any:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not isinstance(function, dict):
+            return tool
+        parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+        return tool | {
+            "function": function | {"description": function.get("description") or "", "parameters": parameters}
+        }
+
+    tools = variables.get("tools")
+    whole = list(map(completed, tools)) if isinstance(tools, list) else tools
+    return [variables] if whole == tools else [variables, {**variables, "tools": whole}]
+
+
+def _defused(message: Message, template: Template) -> Message:
+    """An earlier reply may come back as the model wrote it, so its own tags stay tokens. They open no turn."""
+    safe: Message = template.control_tokens.defuse(message)
+    reasoning, calls = template.reasoning, template.call_syntax
+    if message["role"] != "assistant" or BREAK not in safe["content"] or (reasoning and reasoning.header_ends):
+        return safe
+    patterns = [reasoning.opening, reasoning.closing] if reasoning else []
+    patterns += [calls.opening, calls.call, calls.argument, calls.closing] if calls else []
+    for marker in (marker for pattern in patterns for marker in markers(pattern)):
+        safe["content"] = safe["content"].replace(template.control_tokens.defuse(marker), marker)
+    return safe
+
+
+def reply_form(prompt: str, syntax: ReasoningSyntax | None) -> ReplyForm:
+    """Where a prompt that ends so leaves its reply."""
+    ending = prompt[-200:].rstrip()
+    if (tags := reasoning_syntax({"</think>"})) and not syntax and ending.endswith(tags.opening):
+        syntax = tags  # as template_args may add
+    if syntax and ending.endswith(syntax.opening.strip()):
+        return ReplyForm(syntax, start="reasoning")
+    if syntax and syntax.answer_opening and ending.endswith(syntax.answer_opening):
+        return ReplyForm(syntax, start="answer")
+    is_closed = syntax and not syntax.header_ends and ending.endswith(syntax.closing)
+    return ReplyForm(syntax, start="closed" if is_closed else "open")
+
+
+def _continued(text: str, last: Message, form: ReplyForm) -> tuple[str, ReplyForm]:
+    syntax, content, thought = form.reasoning, last["content"], last.get("reasoning_content")
+    if content:
+        if _CUT not in text:
+            raise OptionError("The template leaves out the last message, so that cannot be continued.")
+        is_open = syntax and content.lstrip().startswith(syntax.opening) and syntax.end not in content
+        return text.partition(_CUT)[0], replace(form, start="reasoning" if is_open else "answer")
+    if not thought:
+        return text, form
+    if not syntax or form.start in ("closed", "answer") or not isinstance(thought, str):
+        raise OptionError("The last message has only reasoning, which this model cannot continue, or not with it off.")
+    opening = "" if form.start == "reasoning" else syntax.opening + ("" if syntax.answer_opening else "\n")
+    return text + opening + thought, replace(form, start="reasoning")
+
+
+def _stops(chosen: str | Path | None, template: Template) -> tuple[str, ...]:
+    if not isinstance(chosen, Path):
+        return FORMATS[chosen].stops if chosen else ()
+    between = re.search("sample_reply(.*)second_question", template.two_turns, re.DOTALL)
+    stops = _closing(between[1], list(template.added_tokens)) if between else ()
+    # Some families close their reasoning with the same token as a reply.
+    return tuple(stop for stop in stops if not (template.reasoning and stop in template.reasoning.closing))
 
 
 def _closing(between: str, added_tokens: Sequence[str]) -> tuple[str, ...]:
     """What ends a reply, given the text between it and the next question: a token, or else the first line."""
-    if "<|channel|>" in added_tokens:
-        return ()  # gpt-oss closes its reasoning with the same token as an earlier reply
     if tokens := [token for token in added_tokens if token.strip() and between.lstrip().startswith(token)]:
         return (max(tokens, key=len),)
     line = re.match(r"\s*\S.*", between)

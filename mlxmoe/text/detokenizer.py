@@ -28,6 +28,21 @@ def spell(token: int, tokenizer: TokenizerWrapper, after: int | None = None) -> 
     return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
 
 
+def spell_all(tokenizer: TokenizerWrapper, count: int) -> list[bytes]:
+    """`spell` for each of the first `count` tokens, in mid-text. Those that only the model has are empty."""
+    before = tokenizer.encode("a", add_special_tokens=False)[-1]
+    size, known = len(decode(tokenizer, [before])), min(count, len(tokenizer))
+    pairs = [[before, token] for token in range(known)]
+    if hasattr(tokenizer, "backend_tokenizer"):
+        texts = tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=False)
+    else:
+        texts = [decode(tokenizer, pair) for pair in pairs]
+    spelled = [
+        spell(n, tokenizer, before) if INCOMPLETE in text else text[size:].encode() for n, text in enumerate(texts)
+    ]
+    return spelled + [b""] * (count - known)
+
+
 class Detokenizer:
     """Yields whole characters only, which add up to what the tokens spell after the prompt.
 
@@ -61,21 +76,21 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._held = ""
+        self.held = ""
+        self.found: str | None = None
 
     def add(self, text: str) -> tuple[str, bool]:
         """The text that can be shown, and whether a stop string has ended the reply."""
-        text = self._held + text
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self._held = ""
-            return text[: min(found)], True
+        text = self.held + text
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, (cut, self.found) = "", min(found)
+            return text[:cut], True
         cut = len(text) - unfinished_length(text, self._stops)
-        self._held = text[cut:]
+        self.held = text[cut:]
         return text[:cut], False
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held
 
 

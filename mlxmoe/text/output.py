@@ -7,11 +7,10 @@ from typing import Any, Literal
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.options import GenerationOptions
-from mlxmoe.stats import Chunk, Stats, ToolCall
-from mlxmoe.text.detokenizer import CONTEXT, Detokenizer, StopStrings, decode
+from mlxmoe.stats import Chunk, Stats
+from mlxmoe.text.detokenizer import Detokenizer, StopStrings
 from mlxmoe.text.prompts import Prompt
-from mlxmoe.text.reasoning import ReasoningSplitter
-from mlxmoe.text.tool_calls import CallSplitter
+from mlxmoe.text.reply import ReplyReader
 
 
 class OutputProcessor:
@@ -20,16 +19,18 @@ class OutputProcessor:
     ) -> None:
         self._ends, self._least, self._limit = ends, options.min_tokens, limit
         self._detokenizer = Detokenizer(tokenizer, prompt.tokens)
-        self._stops = StopStrings([*prompt.stops, *(stop for stop in options.stop if isinstance(stop, str))])
-        self._calls = prompt.tool_syntax and CallSplitter(prompt.tool_syntax, list(map(dict, options.tools)))
-        self._called, self._allows_many = 0, options.parallel_tool_calls
-        self._reasoning = ReasoningSplitter(
-            decode(tokenizer, prompt.tokens[-CONTEXT:]), tokenizer.think_start, tokenizer.think_end
-        )
+        # In a conversation, the caller's stop strings are for the answer. A format's own apply anywhere.
+        self._own = own = [stop for stop in options.stop if isinstance(stop, str)]
+        self._stops = StopStrings([*prompt.stops, *(own if prompt.is_raw else ())])
+        self._answer_stops = StopStrings(() if prompt.is_raw else own)
+        self._waits_for_reader = bool(own) and not prompt.is_raw
+        self._reader = ReplyReader(prompt.form, options, self._answer_stops)
+        self._unshown, self._shown = "", 0
 
     def chunk(self, token: int, stats: Stats, scores: Sequence[Any] | None) -> Chunk:
         """`scores` are arrays: the token's log-probability, the likeliest tokens, and theirs."""
-        count = stats.generated_tokens
+        count, reader = stats.generated_tokens, self._reader
+        reader.heeds_stops = count > self._least
         if token in self._ends:
             text, stopped = "", True
         elif count <= self._least:
@@ -39,17 +40,21 @@ class OutputProcessor:
         reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if count == self._limit else None
         if reason:
             text += self._stops.flush() + (self._detokenizer.flush() if token in self._ends or not stopped else "")
-        parts = self._reasoning.add(text, is_last=reason is not None)
-        chunk = Chunk(text, token, reason, stats, parts.reasoning, parts.answer, parts.answer_was_reasoning)
-        if self._calls:
-            answer, found = self._calls.add(parts.answer, is_last=reason is not None)
-            if found and not self._allows_many:
-                found, reason = found[:1], "stop"
-            calls = tuple(ToolCall(index, **call) for index, call in enumerate(found, self._called))
-            self._called += len(calls)
-            chunk = replace(chunk, answer=answer, tool_calls=calls, finish_reason=reason)
+        parts = reader.add(text, reason)
+        reason = "stop" if reader.has_ended else reason
+        found = self._answer_stops.found or self._stops.found
+        stop_string = found if found in self._own else None
+        chunk = Chunk(self._show(text), token, reason, stats, **vars(parts), stop_string=stop_string)
         if scores is None:
             return chunk
         logprob, likeliest, logprobs = (part.tolist() for part in scores)
         top = sorted(zip(likeliest, logprobs, strict=True), key=lambda pair: -pair[1])
         return replace(chunk, logprob=logprob[0], top_logprobs=tuple(top))
+
+    def _show(self, text: str) -> str:
+        """All of it, unless it may yet turn out to be part of a stop string in the answer."""
+        if not self._waits_for_reader:
+            return text
+        text, size = self._unshown + text, max(0, self._reader.sorted - self._shown)
+        self._unshown, self._shown = text[size:], self._shown + size
+        return text[:size]

@@ -1,24 +1,26 @@
 """Turns whatever was given as a prompt into token ids."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions, is_whole
-from mlxmoe.template_file import read_template
-from mlxmoe.text.chat_template import lay_out
-from mlxmoe.text.tool_calls import GRANITE, ToolSyntax, as_granite_wrote_it, tool_syntax
+from mlxmoe.text import history
+from mlxmoe.text.chat_template import lay_out, reply_form
+from mlxmoe.text.constraints import Stage, compile_stages
+from mlxmoe.text.control_tokens import BREAK, ControlTokens
+from mlxmoe.text.detokenizer import CONTEXT, decode
+from mlxmoe.text.reasoning import reasoning_syntax
+from mlxmoe.text.reply import ReplyForm
 
 Messages = Sequence[Mapping[str, Any]]
 PromptLike = str | Messages | Sequence[int]
 
+FOR_CONVERSATIONS = ("system", "prompt_format", "tools", "continue_final_message")
 PIECE = 16384  # characters
 TOKENS_OF_A_CUT = 32  # more than cutting a word or a special token in two can add
 
@@ -34,7 +36,9 @@ class Prompt:
     settled: int
     stops: tuple[str, ...] = ()
     ends: tuple[int, ...] = ()  # the stops that are a token of their own
-    tool_syntax: ToolSyntax | None = None
+    is_raw: bool = False  # plain text or token ids, rather than a conversation
+    form: ReplyForm = field(default_factory=ReplyForm)
+    stages: tuple[Stage, ...] = ()  # of its constraint, if it has one
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -60,23 +64,32 @@ def make_prompt(
         given = [{"role": "user", "content": given}]
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         prompt = _conversation(given, options, tokenizer, most)
-    elif options.system is not None or options.prompt_format is not None:
+    elif unusable := [name for name in FOR_CONVERSATIONS if getattr(options, name) not in (None, False, [])]:
         cause = "raw text or token ids" if has_format else "a model that has no chat template; give a prompt_format"
-        raise OptionError(f"The system and prompt_format options cannot be used with {cause}.")
+        raise OptionError(f"The {unusable[0]} option cannot be used with {cause}.")
     else:
         tokens = _plain_text(given, tokenizer, most) if isinstance(given, str) else token_ids(given, vocabulary)
-        prompt = Prompt(tokens, len(tokens))
+        # A constraint on plain text holds from its first token.
+        syntax = reasoning_syntax(tokenizer.get_added_vocab())
+        form = ReplyForm() if options.is_constrained else reply_form(decode(tokenizer, tokens[-CONTEXT:]), syntax)
+        prompt = Prompt(tokens, len(tokens), is_raw=True, form=form)
     if not prompt.tokens:
         raise OptionError("The prompt is empty. Give at least one token.")
     token_ids([max(prompt.tokens)], vocabulary)  # a tokenizer may have more tokens than its model
+    if options.is_constrained:
+        return replace(prompt, stages=compile_stages(options, prompt.form, tokenizer, vocabulary))
     return prompt
 
 
-def _encode(text: str, tokenizer: TokenizerWrapper, add_special_tokens: bool = False) -> list[int]:
+def _encode(
+    text: str, tokenizer: TokenizerWrapper, add_special_tokens: bool = False, control: ControlTokens | None = None
+) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise OptionError(f"The prompt is not valid Unicode, at {text[error.start]!r}. Save it as UTF-8.") from None
+    if control and BREAK in text:
+        return control.encode(text, tokenizer)
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
@@ -98,37 +111,17 @@ def _plain_text(text: str, tokenizer: TokenizerWrapper, most: float) -> list[int
 def _conversation(given: Sequence[Any], options: GenerationOptions, tokenizer: TokenizerWrapper, most: float) -> Prompt:
     if options.raw:
         raise OptionError("raw=True takes text, not a list of messages.")
-    messages = [_message(message) for message in given]
+    messages = [history.checked(message) for message in given]
     if options.system is not None:
         if messages[0]["role"] == "system":
             raise OptionError("The messages already begin with a system message. Leave out the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
-    chosen = options.prompt_format
-    template = read_template(chosen) if isinstance(chosen, Path) else "" if chosen else str(tokenizer.chat_template)
-    syntax = None
-    if options.tools and options.tool_choice != "none":
-        if not (syntax := tool_syntax(tokenizer, template, chosen is None)):
-            raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
-        options = replace(options, template_args={**options.template_args, "tools": options.tools})
-    if GRANITE.starts[0] in template and "tool_calls" not in template:
-        messages = list(map(as_granite_wrote_it, messages))
     layout = lay_out(messages, options, tokenizer)
-    _check_length(max(layout.text, layout.history, key=len), tokenizer, most)
-    tokens = _encode(layout.text, tokenizer)  # a template writes its own special tokens
+    _check_length(max(layout.text, layout.history, key=len).replace(BREAK, ""), tokenizer, most)
+    # A template writes its own start token.
+    tokens, settled = (
+        _encode(text, tokenizer, control=layout.control_tokens) for text in (layout.text, layout.history)
+    )
     added = tokenizer.get_added_vocab() if layout.stops else {}
     ends = tuple(added[stop] for stop in layout.stops if stop in added)
-    return Prompt(tokens, common_length(tokens, _encode(layout.history, tokenizer)), layout.stops, ends, syntax)
-
-
-def _message(given: Any) -> dict[str, Any]:
-    message = dict(given) if isinstance(given, Mapping) else {}
-    if message.get("tool_calls") and message.get("content") is None:
-        message["content"] = ""  # many templates join it to other text without looking
-    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise OptionError(f"Each message needs a role and a content, both text, unlike {given!r:.80}.")
-    if message.get("tool_calls"):
-        message["tool_calls"] = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
-        for call in message["tool_calls"]:
-            with suppress(ValueError, TypeError):
-                call["function"]["arguments"] = json.loads(call["function"].get("arguments") or "{}")
-    return message
+    return Prompt(tokens, common_length(tokens, settled), layout.stops, ends, form=layout.form)

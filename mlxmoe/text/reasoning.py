@@ -1,75 +1,93 @@
-"""Sorts a reply, as it arrives, into reasoning and answer."""
+"""The markers with which each family parts its reasoning from its answer."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
-from mlxmoe.text.detokenizer import unfinished_length
-
-# gpt-oss writes messages of the form <|start|>assistant<|channel|>NAME<|message|>TEXT<|end|>.
-CHANNEL, MESSAGE, END = "<|channel|>", "<|message|>", "<|end|>"
+from mlxmoe.text.call_syntax import markers
 
 
-@dataclass
-class Parts:
-    reasoning: str = ""
-    answer: str = ""
-    answer_was_reasoning: bool = False
+@dataclass(frozen=True)
+class ReasoningSyntax:
+    opening: str
+    closing: str
+    answer_opening: str = ""
+    breaks: tuple[str, ...] = ()  # other markers that end the reasoning or the answer
+    # If it has any, a reply is several messages, each with a header such as <|channel|>final<|message|>.
+    header_ends: tuple[str, ...] = ()
+    sign: str = ""  # by which the family is known, if not by `closing`
+
+    @property
+    def end(self) -> str:
+        return markers(self.closing)[0]
 
 
-class ReasoningSplitter:
-    def __init__(self, prompt_ending: str, opening: str | None = None, closing: str | None = None) -> None:
-        opening, closing = opening or "<think>", closing or "</think>"
-        # For each state, the markers that it looks for and the states that they lead to.
-        self._exits: dict[str, dict[str, str]] = {
-            "start": {opening: "reasoning", closing: "answer", CHANNEL: "header"},
-            "unsure": {closing: "answer"},  # an answer, unless that tag comes
-            "reasoning": {closing: "answer", END: "header"},
-            "header": {MESSAGE: "reasoning"},
-            "answer": {},
-        }
-        ending = prompt_ending.rstrip()
-        self._state = "reasoning" if ending.endswith(opening) else "answer" if ending.endswith(closing) else "start"
-        self._held = ""
-        self._skips_space = self._state == "reasoning"
+def _tags(name: str) -> ReasoningSyntax:
+    return ReasoningSyntax(f"<{name}>", f"</{name}>")
 
-    def add(self, text: str, is_last: bool = False) -> Parts:
-        parts = Parts()
-        self._held += text
-        while found := self._next_marker():
-            at, marker = found
-            before, self._held = self._held[:at], self._held[at + len(marker) :]
-            following = self._exits[self._state][marker]
-            if self._state == "unsure":
-                parts.reasoning, parts.answer_was_reasoning = before, True
-            elif self._state == "header":
-                following = "answer" if before.rstrip().endswith("final") else following
-            else:
-                self._give(parts, before if self._state == "reasoning" else "")
-            self._state, self._skips_space = following, True
-        if self._state != "header":
-            waiting = (
-                len(self._held)
-                if self._state == "start"
-                else unfinished_length(self._held, [*self._exits[self._state]])
-            )
-            cut = len(self._held) - (0 if is_last else waiting)
-            self._give(parts, self._held[:cut])
-            self._held = self._held[cut:]
-        return parts
 
-    def _next_marker(self) -> tuple[int, str] | None:
-        if self._state == "start":
-            # Only at its very start can a reply open reasoning; later on it is talking about the tag.
-            begun = self._held.lstrip()
-            if not any(marker.startswith(begun) or begun.startswith(marker) for marker in self._exits["start"]):
-                self._state = "unsure"
-        places = [(self._held.find(marker), marker) for marker in self._exits[self._state]]
-        return min((place for place in places if place[0] >= 0), default=None)
+def _cohere(name: str) -> ReasoningSyntax:
+    start = f"<|START_{name}|>"
+    return ReasoningSyntax("<|START_THINKING|>", "<|END_THINKING|>", start, (f"<|END_{name}|>",), sign=start)
 
-    def _give(self, parts: Parts, text: str) -> None:
-        if self._skips_space:
-            text = text.lstrip()
-            self._skips_space = not text
-        if self._state == "reasoning":
-            parts.reasoning += text
-        else:
-            parts.answer += text
+
+# The source of each row is the family's chat template. The first one that fits is taken.
+SYNTAXES = {
+    "gpt-oss": ReasoningSyntax(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        "<|channel|>final<|message|>",
+        ("<|end|>", "<|start|>", "<|channel|>"),
+        ("<|message|>",),
+        sign="<|channel|>",
+    ),
+    "muse": ReasoningSyntax(
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        "to=user<|message|>",
+        ("<|eom|>", "<|eot|>", "<|start|>"),
+        ("<|message|>",),
+        sign="to=self<|message|>",
+    ),
+    "inkling": ReasoningSyntax(
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|>",
+        "<|content_text|>",
+        ("<|end_message|>", "<|message_model|>"),
+        ("<|content_thinking|>", "<|content_text|>"),
+        sign="<|content_thinking|>",
+    ),
+    "solar": ReasoningSyntax(
+        "<|think|>",
+        "<|end|><|begin|>assistant",
+        "<|content|>",
+        ("<|end|>", "<|begin|>", "<|calls|>"),
+        ("<|think|>", "<|content|>"),
+        sign="<|begin|>assistant",
+    ),
+    "kimi-k3": ReasoningSyntax(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        "<|open|>response<|sep|>",
+        ("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        sign="<|end_of_msg|>",
+    ),
+    "cohere2": _cohere("TEXT"),
+    "cohere": _cohere("RESPONSE"),
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>"),
+    "minimax-m3": _tags("mm:think"),
+    "seed": _tags("seed:think"),
+    "hunyuan": _tags("think:opensource"),
+    "k2-horizon": _tags("ifm|think"),
+    "longcat": _tags("longcat_think"),
+    "think": _tags("think"),
+    "mistral": ReasoningSyntax("[THINK]", "[/THINK]"),
+    "apertus": ReasoningSyntax("<|inner_prefix|>", "<|inner_suffix|>"),
+    "apriel": ReasoningSyntax("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "", ("[END FINAL RESPONSE]",)),
+    "think-start": ReasoningSyntax("<|think:start|>", "<|think:end|>"),
+}
+
+
+def reasoning_syntax(*sources: Container[str]) -> ReasoningSyntax | None:
+    """By the first of the sources that has a family's sign. Each is a text, or a set of tokens."""
+    found = (each for source in sources for each in SYNTAXES.values() if (each.sign or each.closing) in source)
+    return next(found, None)

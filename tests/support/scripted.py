@@ -16,6 +16,8 @@ from tests.support.families import VOCABULARY
 
 def write_scripted_model(folder, pieces, template=tiny.TEMPLATE, **changes):
     """Every reply is these pieces, a token each, and then the end of the turn. There is room for 60."""
+    if template and "think>" in "".join(pieces):
+        template += "{# it reasons between <think> and </think> #}"
     config = tiny.config_of("olmoe", vocab_size=VOCABULARY + len(pieces), **changes)
     weights = dict(tree_flatten(tiny.random_model(config).parameters()))
     script = range(VOCABULARY, VOCABULARY + len(pieces))

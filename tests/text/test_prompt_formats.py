@@ -157,10 +157,10 @@ def test_a_file_renders_as_in_transformers(olmoe, tokenizer, tmp_path, encoding,
     (path := tmp_path / "my format").write_bytes(PLAIN.replace("\n", line_end).encode(encoding))
     for given, arguments in ((path, {}), (str(path), {"extra": [1]})):
         expected = AutoTokenizer.from_pretrained(olmoe).apply_chat_template(
-            conversation("SUAV"), chat_template=PLAIN, add_generation_prompt=True, return_dict=False, **arguments
+            conversation("UAV"), chat_template=PLAIN, add_generation_prompt=True, return_dict=False, **arguments
         )
         assert (
-            prompt_of(tokenizer, conversation("SUAV"), prompt_format=given, template_args=arguments).tokens == expected
+            prompt_of(tokenizer, conversation("UAV"), prompt_format=given, template_args=arguments).tokens == expected
         )
 
 

@@ -1,0 +1,287 @@
+"""Reads tool calls out of a reply, in any family's syntax, and gives their arguments as JSON while they arrive."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlxmoe.stats import ToolCall
+from mlxmoe.text.call_syntax import CallSyntax, as_json, json_type, markers, spellings
+from mlxmoe.text.literals import MOST_DEPTH, LiteralReader, escaped, whole_literal
+from mlxmoe.text.scanner import Malformed, Scanner, Waits, ignore
+from mlxmoe.text.schemas import Schema, alternatives, item_of, property_of
+
+NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+LONGEST_WORD = 64  # characters; a bare value that is longer is no number, null or boolean
+
+
+class CallReader:
+    """Markers may be missing or misspelled. A call begins once it has a name and the start of its arguments."""
+
+    def __init__(
+        self, scanner: Scanner, syntax: CallSyntax, tools: Sequence[Mapping[str, Any]], allows_many: bool
+    ) -> None:
+        self._scanner, self._syntax, self._allows_many = scanner, syntax, allows_many
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._name_characters = rf"[\w.\-{re.escape(''.join(set(''.join(self._schemas))))}]"
+        tail = markers(re.split(r"\$arguments|\$object", syntax.call)[1]) + syntax.after
+        self._closers = spellings(*(marker for marker in tail if len(marker) > 1))
+        self._literals = LiteralReader(scanner, syntax.notation == "python", self._closers)
+        self.triggers = spellings(*syntax.triggers)
+        self.pieces: list[ToolCall] = []  # that have not been handed out
+        self.count = 0
+        self._root: Schema = {}  # of the current call's arguments
+        self._is_unmarked = False
+
+    def read(self) -> Waits[bool]:
+        """The calls that begin here, at a trigger. If there are none, nothing is passed."""
+        self._is_unmarked = False
+        return (yield from self._calls())
+
+    def read_unmarked(self, is_constrained: bool) -> Waits[bool]:
+        """JSON at an answer's start is a call if it names one of the tools and has arguments."""
+        scanner, start = self._scanner, self._scanner.at
+        if "$object" not in self._syntax.call:
+            return False
+        yield from scanner.take("<|python_tag|>")
+        yield from scanner.take("[")
+        # The grammar can only hold a call to its schema once it has the name.
+        is_object = (yield from scanner.take("{")) and (not is_constrained or (yield from scanner.take('"name"')))
+        scanner.at, self._is_unmarked = start, True
+        yield from scanner.take("<|python_tag|>")
+        if is_object and (yield from self._calls()):
+            return True
+        scanner.at = start
+        return False
+
+    def _calls(self) -> Waits[bool]:
+        scanner, syntax, start, count = self._scanner, self._syntax, self._scanner.at, self.count
+        yield from self._pass(syntax.before)
+        while self._allows_many or not self.count:
+            place, before = scanner.at, self.count
+            try:
+                yield from self._call()
+            except Malformed:
+                if self.count > before:
+                    yield from self._give_up()
+                elif scanner.was_cut and not self._is_unmarked and (yield from scanner.ends()):
+                    scanner.at = len(scanner.text)
+                    return True
+                else:
+                    scanner.at = place if self.count > count else start
+                    break
+            if not self._allows_many or not syntax.before:
+                break
+            if not (yield from scanner.take(",")) and (yield from self._pass(syntax.after)):
+                return True
+        if self.count > count and self._allows_many:
+            yield from self._pass(syntax.after)
+        return self.count > count
+
+    def _give_up(self) -> Waits[None]:
+        """A call that has begun cannot be taken back. Its caller gets the rest as it is, and can tell the model so."""
+        yield from self._scanner.until(self._closers, self._give)
+        yield from self._pass(markers(re.split(r"\$arguments|\$object", self._syntax.call)[1]))
+
+    def _pass(self, expected: Sequence[str]) -> Waits[bool]:
+        """Passes those of the markers that are there, and says whether any was."""
+        start = self._scanner.at
+        for marker in expected:
+            yield from self._scanner.take(*spellings(marker))
+        return self._scanner.at > start
+
+    def _begin(self, name: str) -> None:
+        if name not in self._schemas and name.removeprefix("functions.") in self._schemas:
+            name = name.removeprefix("functions.")
+        if not name or not name.isprintable() or (self._is_unmarked and name not in self._schemas):
+            raise Malformed
+        self.pieces.append(ToolCall(self.count, name, ""))
+        self.count, self._root = self.count + 1, self._schemas.get(name, {})
+
+    def _give(self, text: str) -> None:
+        if text:
+            self.pieces.append(ToolCall(self.count - 1, "", text))
+
+    def _call(self) -> Waits[None]:
+        scanner, name = self._scanner, ""
+        for part in markers(self._syntax.call):
+            if part == "$name":
+                yield from scanner.skip_space()
+                name = (yield from scanner.run(self._name_characters, 256)).strip()
+            elif part == "$id":
+                yield from scanner.run(r"[\w.\-]", 256)
+            elif part == "$rest":
+                yield from scanner.run(r"[\w <|>]", 64)
+            elif part == "$object":
+                yield from self._objects()
+                yield from scanner.take("}")  # one too many
+            elif part == "$arguments":
+                yield from self._arguments(name)
+            else:
+                yield from scanner.take(*spellings(part))
+
+    def _arguments(self, name: str) -> Waits[None]:
+        scanner, syntax = self._scanner, self._syntax
+        first = spellings(markers(syntax.argument)[0]) if syntax.argument else ("{", "(")
+        start = yield from scanner.peek(*first, *self._closers)
+        if not start and not ((yield from scanner.ends()) and name in self._schemas and not scanner.was_cut):
+            raise Malformed
+        self._begin(name)
+        if syntax.argument:
+            yield from self._tags(alternatives(self._root, self._root), False, 0)
+        elif start in first:
+            yield from scanner.take(start)
+            yield from self._literals.members("}" if start == "{" else ")", self._give)
+        else:
+            self._give("{}")
+
+    # A JSON object that holds the name and the arguments.
+
+    def _objects(self) -> Waits[None]:
+        if not (yield from self._scanner.take("[")):
+            return (yield from self._object())
+        is_first = True
+        while (is_first or self._allows_many) and (yield from self._literals.has_more("]", is_first)):
+            yield from self._object()
+            is_first = False
+
+    def _object(self) -> Waits[None]:
+        scanner, literals, count = self._scanner, self._literals, self.count
+        if not (yield from scanner.take("{")):
+            raise Malformed
+        name, held, is_first = "", dict[str, str](), True
+        while (yield from literals.has_more("}", is_first)):
+            key, is_first, pieces = json.loads((yield from literals.key())), False, list[str]()
+            if key in ARGUMENT_KEYS and name and self.count == count and (yield from scanner.take("{")):
+                self._begin(name)
+                yield from literals.members("}", self._give)
+                continue
+            if self._is_unmarked and key not in (*NAME_KEYS, *ARGUMENT_KEYS, "type", "function", "id"):
+                raise Malformed  # at once, so that an answer in JSON is not held back
+            yield from literals.value(pieces.append)
+            held[key] = "".join(pieces)
+            if key in NAME_KEYS and not name and held[key].startswith('"'):
+                name = json.loads(held.pop(key))
+        if self.count == count:
+            self._whole_object(name, {key: json.loads(text) for key, text in held.items()})
+
+    def _whole_object(self, name: str, rest: dict[str, Any]) -> None:
+        """One whose arguments came before its name, or as text, or beside it, or inside a "function"."""
+        if not name and isinstance(inner := rest.pop("function", None), dict | str):
+            name, rest = (inner, rest) if isinstance(inner, str) else (inner.pop("name", ""), inner)
+        stated = [rest[key] for key in ARGUMENT_KEYS if key in rest]
+        arguments = (stated[0] or {}) if stated else rest
+        text = whole_literal(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        if not isinstance(name, str) or not text or text[0] != "{" or (self._is_unmarked and not stated):
+            raise Malformed
+        self._begin(name)
+        self._give(text)
+
+    # A pair of tags for each argument.
+
+    def _tags(self, found: list[Schema], is_array: bool, depth: int) -> Waits[None]:
+        scanner, (head, _) = self._scanner, self._syntax.argument.split("$value")
+        if depth > MOST_DEPTH:
+            raise Malformed
+        self._give("[" if is_array else "{")
+        place = 0
+        while (yield from self._at_argument()):
+            fields = yield from self._fields(head)
+            self._give((", " if place else "") + ("" if is_array else f"{as_json(fields['$key'])}: "))
+            schema = item_of(found, place) if is_array else property_of(found, fields["$key"])
+            yield from self._value(alternatives(schema, self._root), fields, depth)
+            place += 1
+        closes = yield from scanner.peek(*self._closers, *self._value_closers())
+        if not closes and (scanner.was_cut or not (yield from scanner.ends())):
+            raise Malformed
+        self._give("]" if is_array else "}")
+
+    def _value_closers(self) -> tuple[str, ...]:
+        return spellings(markers(self._syntax.argument.split("$value")[1])[0])
+
+    def _at_argument(self, after_space: bool = True) -> Waits[bool]:
+        openers = spellings(markers(self._syntax.argument)[0])
+        others = self._closers + self._value_closers()  # which may begin as an opener does
+        return (yield from self._scanner.peek(*openers, *others, after_space=after_space)) in openers
+
+    def _fields(self, pattern: str) -> Waits[dict[str, str]]:
+        scanner, parts, fields = self._scanner, markers(pattern), {}
+        for place, part in enumerate(parts):
+            if part.startswith("$"):
+                start, following = scanner.at, parts[place + 1]
+                ends = (*spellings(following), *(('"',) if following[0] == '"' else ()))
+                if not (yield from scanner.until(ends, ignore, most=256)):
+                    scanner.at = start
+                    raise Malformed
+                fields[part] = scanner.text[start : scanner.at].strip()
+            elif not (yield from scanner.take(*spellings(part))) and (yield from scanner.take(parts[-1])):
+                break  # it has left out the type
+        return fields
+
+    def _value(self, found: list[Schema], fields: dict[str, str], depth: int) -> Waits[None]:
+        scanner, syntax = self._scanner, self._syntax
+        kinds = {each.get("type", "any") for each in found}
+        if stated := fields.get("$type") or fields.get("$is_string"):
+            kinds = {"string"} if stated in ("string", "true") else {"any"}
+        yield from scanner.take(*[syntax.padding] * bool(syntax.padding), after_space=False)
+        start = scanner.at
+        if syntax.notation == "nested" and (yield from self._at_argument()):
+            key = (yield from self._fields(syntax.argument.split("$value")[0]))["$key"]
+            scanner.at = start
+            yield from self._tags(found, key == "item" and kinds - {"null"} != {"object"}, depth + 1)
+        elif syntax.has_cdata and (yield from scanner.take("<![CDATA[")):
+            self._give('"')
+            yield from scanner.until(("]]>",), lambda text: self._give(escaped(text)))
+            self._give('"' if (yield from scanner.take("]]>")) else "")
+        else:
+            is_string = kinds == {"string"}
+            if "string" in kinds and not is_string and not kinds & {"object", "array", "any"}:
+                is_string = not (yield from scanner.until(self._value_closers(), ignore, most=LONGEST_WORD))
+                is_string, scanner.at = is_string and scanner.at > start + LONGEST_WORD, start
+            self._give('"' * is_string)
+            yield from self._bare_text(is_string)
+            self._give('"' if is_string else _typed(scanner.text[start : scanner.at], kinds, found))
+        if (yield from scanner.peek(*self._value_closers())):
+            yield from self._fields(syntax.argument.split("$value")[1])
+
+    def _bare_text(self, gives: bool) -> Waits[None]:
+        """Up to its end. A closing tag is part of the text unless what follows it is what follows an argument."""
+        scanner, padding, own = self._scanner, self._syntax.padding, self._value_closers()
+        ends = tuple(dict.fromkeys(space + each for each in own + self._closers for space in (padding, "")))
+
+        def give(text: str) -> None:
+            self._give(escaped(text) if gives else "")
+
+        while marker := (yield from scanner.until(ends, give)):
+            start = scanner.at
+            if marker.strip() in own and self._syntax.notation == "nested":
+                return
+            if marker.strip() in own:
+                scanner.at += len(marker)
+                is_end = (yield from self._at_argument()) or bool((yield from scanner.peek(*self._closers)))
+            else:  # the argument's own closing tag is missing, if nothing but closing tags is left
+                while (yield from scanner.take(*self._closers)):
+                    pass
+                is_end = False
+            is_end, scanner.at = is_end or (yield from scanner.ends()), start
+            if is_end:
+                return
+            scanner.at += len(marker)
+            give(marker)
+        if scanner.was_cut:
+            raise Malformed
+
+
+def _typed(text: str, kinds: set[str], found: list[Schema]) -> str:
+    """A bare value as JSON. It is a string unless it reads as something else that its schema allows."""
+    if not text and "string" not in kinds:
+        empty = {"array": "[]", "object": "{}", "null": "null"}
+        return next((value for kind, value in empty.items() if kind in kinds), '""')
+    literal = whole_literal(text)
+    if literal is None or ("string" in kinds and any(text in each.get("enum", ()) for each in found)):
+        return as_json(text)
+    value = json.loads(literal, parse_int=lambda _: 0)
+    fits = json_type(value) in kinds or (type(value) is int and "integer" in kinds)
+    if isinstance(value, str):
+        return as_json(text)
+    return literal if fits or "string" not in kinds else as_json(text)

@@ -1,0 +1,201 @@
+"""Sorts a reply, as it arrives, into reasoning, answer and tool calls."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from mlxmoe.options import GenerationOptions
+from mlxmoe.stats import ToolCall, join_calls
+from mlxmoe.text.call_reader import CallReader
+from mlxmoe.text.call_syntax import CallSyntax
+from mlxmoe.text.detokenizer import StopStrings
+from mlxmoe.text.reasoning import ReasoningSyntax
+from mlxmoe.text.scanner import Scanner, Waits, ignore
+
+LONGEST_HEADER = 160  # characters
+_HEADER = re.compile(r"[\w <|>=.\-]*")
+_NOT_FOR_THE_USER = re.compile(r"analysis|think|to=(?!user|commentary)")
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What a prompt implies about its reply."""
+
+    reasoning: ReasoningSyntax | None = None
+    calls: CallSyntax | None = None  # if tools are on offer
+    # Where the prompt leaves off: before any reasoning, inside it, after it, or inside the answer.
+    start: Literal["open", "reasoning", "closed", "answer"] = "open"
+    begun: str = ""  # of that reasoning or answer, when a message is continued
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    answer: str = ""
+    answer_was_reasoning: bool = False
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+class ReplyReader:
+    def __init__(self, form: ReplyForm, options: GenerationOptions, stops: StopStrings) -> None:
+        self._form, self._stops, self._scanner = form, stops, Scanner()
+        # Under a grammar there are no slips to forgive, and the two must agree on where each part begins.
+        self._is_constrained, self._is_verbatim = options.is_constrained, options.constrains_answer
+        self._allows_many = options.parallel_tool_calls
+        self._calls = form.calls and CallReader(self._scanner, form.calls, options.tools, self._allows_many)
+        self._triggers = self._calls.triggers if self._calls else ()
+        self._parts, self._space = Parts(), ""  # spaces are held back, since those before a call are dropped
+        self._holds_calls = self._has_answer = False
+        self._parser = self._reply()
+        self.heeds_stops = True
+        self.sorted = 0  # how much of the text is known to come before any stop string
+        self.has_ended = False  # by a stop string, or by the only call that is allowed
+
+    def add(self, text: str, ending: Literal["stop", "length"] | None = None) -> Parts:
+        scanner = self._scanner
+        scanner.text += text
+        scanner.is_over, scanner.was_cut = ending is not None, ending == "length"
+        next(self._parser, None)
+        if ending and not self.has_ended:
+            self._parts.answer += self._space + self._stops.flush()
+            self.sorted = len(scanner.text)
+        parts, self._parts = self._parts, Parts()
+        if self._calls and self._calls.pieces and not self._holds_calls and not self._stops.found:
+            parts.tool_calls, self._calls.pieces = join_calls(self._calls.pieces), []
+        return parts
+
+    def _reply(self) -> Waits[None]:
+        scanner, form, syntax = self._scanner, self._form, self._form.reasoning
+        state, is_first = form.start, form.start in ("open", "answer")
+        if syntax and state == "reasoning" and not form.begun:
+            yield from scanner.take(syntax.opening)  # which some models repeat
+        while not self.has_ended and not (scanner.is_over and scanner.at == len(scanner.text)):
+            if state == "reasoning":
+                yield from self._reasoning()
+                state = "closed"
+            elif not (is_first and form.begun) and (yield from self._read_calls(may_be_unmarked=True)):
+                state = "closed"
+            elif state != "answer" and (following := (yield from self._opening(state == "open"))):
+                state = following
+            else:
+                if not is_first and not (self._is_verbatim and form.start == state == "closed" and not scanner.at):
+                    yield from scanner.skip_space()
+                yield from self._answer(may_be_reasoning=state == "open")
+                state = "closed"
+            is_first = False
+
+    def _opening(self, is_open: bool) -> Waits[Literal["reasoning", "closed", "answer"] | None]:
+        """Passes a marker that comes between the parts, and says what follows it."""
+        scanner, syntax = self._scanner, self._form.reasoning
+        if not syntax:
+            return None
+        if syntax.header_ends:
+            return (yield from self._header(syntax))
+        markers = [syntax.opening, syntax.closing] if is_open or not self._is_constrained else []
+        marker = yield from scanner.take(*filter(None, (*markers, syntax.answer_opening, *syntax.breaks)))
+        if not marker:
+            return None
+        return "reasoning" if marker == syntax.opening else "answer" if marker == syntax.answer_opening else "closed"
+
+    def _header(self, syntax: ReasoningSyntax) -> Waits[Literal["reasoning", "closed", "answer"] | None]:
+        scanner, start = self._scanner, self._scanner.at
+        marker = yield from scanner.until(syntax.header_ends + self._triggers, ignore, LONGEST_HEADER)
+        header = scanner.text[start : scanner.at].strip()
+        if marker in syntax.header_ends and _HEADER.fullmatch(header):
+            scanner.at += len(marker)
+            is_private = _NOT_FOR_THE_USER.search(header + marker) and not (yield from scanner.peek(*self._triggers))
+            return "reasoning" if is_private else "answer"
+        if marker and header and _HEADER.fullmatch(header):
+            return "closed"
+        if scanner.is_over and not marker and header.startswith((*syntax.breaks, "to=")):
+            return "closed"  # the reply ended inside it
+        scanner.at = start
+        return None
+
+    def _reasoning(self) -> Waits[None]:
+        scanner, syntax = self._scanner, self._form.reasoning
+        assert syntax
+        slips = (*syntax.breaks, *filter(None, [syntax.answer_opening]), *self._triggers)
+        if scanner.at or not self._form.begun:
+            yield from scanner.skip_space()
+        while marker := (yield from scanner.until((syntax.end, *(() if self._is_constrained else slips)), self._think)):
+            if marker not in self._triggers:
+                scanner.at += len(marker) if marker == syntax.end and not syntax.header_ends else 0
+                return
+            if (yield from self._ends_with_calls(syntax)):
+                return
+            scanner.at += len(marker)
+            self._think(marker)
+
+    def _ends_with_calls(self, syntax: ReasoningSyntax) -> Waits[bool]:
+        """Calls inside the reasoning are meant if the reply ends with them. Otherwise they are only thought about."""
+        scanner, calls = self._scanner, self._calls
+        assert calls
+        start, count, known = scanner.at, calls.count, len(calls.pieces)
+        self._holds_calls = True
+        while (yield from scanner.peek(*self._triggers)) and (yield from calls.read()):
+            pass
+        yield from scanner.take(syntax.end)
+        are_meant = calls.count > count and (yield from scanner.ends()) and not scanner.was_cut
+        if not are_meant:
+            scanner.at, calls.count, calls.pieces = start, count, calls.pieces[:known]
+        self._holds_calls = False
+        return are_meant
+
+    def _answer(self, may_be_reasoning: bool) -> Waits[None]:
+        """Up to a marker that ends it, or to the end of some calls."""
+        scanner, syntax = self._scanner, self._form.reasoning
+        breaks = syntax.breaks if syntax else ()
+        unsure = may_be_reasoning and not self._is_constrained and not self._has_answer
+        tags = (syntax.opening, syntax.closing) if syntax and unsure and not syntax.header_ends else ()
+        while marker := (
+            yield from scanner.until(() if self._is_verbatim else (*tags, *breaks, *self._triggers), self._say)
+        ):
+            if self.has_ended or (marker in self._triggers and (yield from self._read_calls())):
+                return
+            if marker in breaks:
+                scanner.at += 0 if syntax and syntax.header_ends and marker == "<|channel|>" else len(marker)
+                return
+            is_quoted = scanner.text[scanner.at - 1] in " \"'`("
+            scanner.at += len(marker)
+            if tags and marker == tags[1] and not is_quoted:
+                thought = self._parts.answer + self._space + self._stops.flush()
+                self._parts, self._space = Parts(reasoning=thought, answer_was_reasoning=True), ""
+                return
+            tags = () if marker in tags else tags  # it is talking about them
+            self._say(marker)
+
+    def _read_calls(self, may_be_unmarked: bool = False) -> Waits[bool]:
+        calls = self._calls
+        if not calls:
+            return False
+        if (yield from self._scanner.peek(*self._triggers)):
+            found = yield from calls.read()
+        elif may_be_unmarked and not self._has_answer and not (self._is_verbatim and self._triggers):
+            found = not (self._is_constrained and calls.count) and (
+                yield from calls.read_unmarked(self._is_constrained)
+            )
+        else:
+            found = False
+        if found:
+            held = self._stops.flush()
+            self._parts.answer += (self._space + held).rstrip()
+            self._space, self.sorted = "", self._scanner.at
+            self.has_ended = self.has_ended or bool(calls.count and not self._allows_many)
+        return bool(found)
+
+    def _think(self, text: str) -> None:
+        self._parts.reasoning += text
+        self.sorted = self._scanner.at
+
+    def _say(self, text: str) -> None:
+        """`text` is what the scanner has just passed."""
+        if self.has_ended:
+            return
+        held = self._stops.held
+        shown, self.has_ended = self._stops.add(text) if self.heeds_stops else (text, False)
+        self.sorted = self._scanner.at - len(held + text) + len(shown)
+        shown = self._space + shown
+        kept = shown.rstrip() if self._calls and not self.has_ended else shown
+        self._parts.answer += kept
+        self._space, self._has_answer = shown[len(kept) :], self._has_answer or bool(kept.strip())

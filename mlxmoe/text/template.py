@@ -1,0 +1,156 @@
+"""A chat template, and what it can do, which is learned by giving it small conversations."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jinja2 import TemplateSyntaxError
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from mlxmoe.formats.template_limits import LimitReached, limited_rendering
+from mlxmoe.text.call_syntax import SAMPLE, CallSyntax, as_json, syntax_mentioned, syntax_of_sample
+from mlxmoe.text.control_tokens import ControlTokens
+from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+MOST_KEPT = 16  # templates, for each tokenizer
+SAMPLE_ID = "call00001"  # Mistral's templates demand nine letters and digits
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+_TOOLS = [{"type": "function", "function": {"name": "offered_tool", "description": "A", "parameters": _PARAMETERS}}]
+_known: WeakKeyDictionary[TokenizerWrapper, dict[str, "Template"]] = WeakKeyDictionary()
+
+
+def said(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def template_of(tokenizer: TokenizerWrapper, source: str, program: Callable[..., str] | None = None) -> "Template":
+    """`source` is Jinja, unless there is a `program` to lay out messages; then it only names the markers."""
+    known = _known.setdefault(tokenizer, {})
+    if len(known) > MOST_KEPT:
+        known.clear()
+    return known.get(source) or known.setdefault(source, Template(tokenizer, source, program))
+
+
+class Template:
+    def __init__(self, tokenizer: TokenizerWrapper, source: str, program: Callable[..., str] | None) -> None:
+        self.source, self._program = _without_list_methods(source), program
+        self._special = dict(tokenizer.special_tokens_map)
+        self._added = dict(tokenizer.added_tokens_decoder)
+        self.added_tokens = {token.content: number for number, token in self._added.items()}
+
+    def render(self, messages: Messages, opens_reply: bool, variables: Mapping[str, Any]) -> str:
+        with limited_rendering(self.source, len(repr(messages))):
+            if self._program:
+                return self._program(messages, add_generation_prompt=opens_reply, **variables)
+            variables = {**self._special, **self._switches(variables), **variables}
+            return render_jinja_template(
+                [messages], chat_template=self.source, add_generation_prompt=opens_reply, **variables
+            )[0][0]
+
+    def _switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """enable_thinking, under the names that other templates have for it."""
+        thinks = variables.get("enable_thinking")
+        if not isinstance(thinks, bool) or "enable_thinking" in self.source:
+            return {}
+        return {"thinking": thinks} | ({"thinking_mode": "enabled" if thinks else "disabled"})
+
+    def _attempt(self, messages: Messages, opens_reply: bool = False, **variables: Any) -> str:
+        """Nothing, if it refuses them."""
+        try:
+            return self.render(messages, opens_reply, variables)
+        except (LimitReached, TemplateSyntaxError):
+            raise
+        except Exception:  # a template is a program, and can raise anything
+            return ""
+
+    def _sample(self, *messages: Message, **variables: Any) -> str:
+        """A question and then these, after a system message if it demands one."""
+        asked = [said("user", "sample_question"), *messages]
+        return self._attempt(asked, **variables) or self._attempt([said("system", "Help."), *asked], **variables)
+
+    @cached_property
+    def two_turns(self) -> str:
+        return self._sample(said("assistant", "sample_reply"), said("user", "second_question"))
+
+    @cached_property
+    def _own_text(self) -> str:
+        """What it can write, including markers that it puts together from pieces."""
+        reply = said("assistant", "A", reasoning_content="R")
+        return self.source + self._sample(reply) + self._attempt([said("user", "Q")], opens_reply=True)
+
+    @cached_property
+    def reasoning(self) -> ReasoningSyntax | None:
+        return reasoning_syntax(self._own_text, self.added_tokens)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        written = self._own_text + self._calls()
+        syntaxes = [vars(syntax).values() for syntax in (self.reasoning, self.call_syntax) if syntax]
+        return ControlTokens(self._added, written + "".join(str(part) for each in syntaxes for part in each))
+
+    def _calls(self, count: int = 1, as_text: bool | None = None) -> str:
+        as_text = self.wants_arguments_as_text if as_text is None else as_text
+        arguments = as_json(SAMPLE["arguments"]) if as_text else SAMPLE["arguments"]
+        ids = [f"{SAMPLE_ID[:-1]}{number}" for number in range(count)]
+        if "<|tool_call_begin|>" in self.source:  # Kimi's shows only the id, which has the name in it
+            ids = [f"functions.{SAMPLE['name']}:{number}" for number in range(count)]
+        calls = [{"id": id, "type": "function", "function": SAMPLE | {"arguments": arguments}} for id in ids]
+        results = [said("tool", "sample_result", tool_call_id=id) for id in ids]
+        return self._sample(said("assistant", "", tool_calls=calls, reasoning_content=""), *results, tools=_TOOLS)
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        as_dictionary = self._calls(as_text=False)
+        is_wrong = "sample_value" not in as_dictionary or repr(SAMPLE["arguments"]) in as_dictionary
+        return is_wrong and "sample_value" in self._calls(as_text=True)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return "sample_value" in self._calls()
+
+    @cached_property
+    def shows_many_calls(self) -> bool:
+        return self._calls(2).count("sample_value") > self._calls().count("sample_value")
+
+    @cached_property
+    def shows_results(self) -> bool:
+        alone = said("assistant", "A"), said("tool", "sample_result", tool_call_id=SAMPLE_ID)
+        return "sample_result" in (self._calls() if self.shows_calls else self._sample(*alone))
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "offered_tool" in self._sample(tools=_TOOLS)
+
+    @cached_property
+    def shows_first_system(self) -> bool:
+        return "sample_system" in self._attempt([said("system", "sample_system"), said("user", "Q")])
+
+    @cached_property
+    def shows_later_system(self) -> bool:
+        turns = [
+            said("system", "sample_system"),
+            said("user", "Q"),
+            said("assistant", "A"),
+            said("system", "sample_system"),
+        ]
+        texts = self._attempt([*turns, said("user", "Q")]), self._attempt(turns, opens_reply=True)
+        return all(text.count("sample_system") > 1 for text in texts)
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax | None:
+        if self.shows_calls:
+            return syntax_of_sample(self._calls())
+        return syntax_mentioned(self.source) or syntax_mentioned("".join(self.added_tokens))
+
+
+def _without_list_methods(source: str) -> str:
+    """Kimi's templates append to and pop from a namespace's list, which the sandbox forbids. Assigning is allowed."""
+    start, end = r"(\{%-?) set (\w+) = (\w+\.\w+)", r" (-?%\})"
+    source = re.sub(rf"{start}\.append\((\w+)\){end}", r"\1 set \3 = \3 + [\4] \5", source)
+    return re.sub(rf"{start}\.pop\(0\){end}", r"\1 set \2 = \3[0] %}{% set \3 = \3[1:] \4", source)
