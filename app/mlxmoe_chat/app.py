@@ -248,6 +248,8 @@ class ChatApp(App[None]):
     def begin_editing(self, place: int) -> None:
         message = self.transcript.messages[place].shown.message
         self._stop_editing()
+        if self.editor.text:
+            self.editor.remember(self.editor.text)  # Up brings the draft back
         self.attachments[:0] = filter(None, [message.content[: message.attached]])
         self._editing = place
         self.transcript.select(place)

@@ -2,8 +2,10 @@
 
 import pytest
 from mlxmoe_chat.chats import saved_chats
+from tokenizers import Tokenizer
 
 from tests.support.chatting import chatting
+from tests.support.scripted import write_scripted_model
 
 VARIED = dict(temperature=1.0, min_tokens=12, max_tokens=12)
 
@@ -39,6 +41,8 @@ async def test_every_branch_is_kept_and_keys_move_between_them(olmoe, prompts):
         assert (await after(user, "ctrl+r"))[:-1] == prompts[-1] == ["first"]
         assert await after(user, "left", "escape", "left") == original
         await user.press("escape", "a", "b", "left", "c")
+        assert user.app.editor.text == "acb"
+        await user.press("ctrl+g", "escape", "up")
         assert user.app.editor.text == "acb"
     (saved,), _ = saved_chats()
     assert [message.content for message in saved.messages] == original
@@ -76,3 +80,23 @@ async def test_escape_stops_a_reply_whatever_else_is_going_on(slow_olmoe):
         assert user.session.is_replying
         await after(user, "escape")
         assert (user.session.chat.messages[1].finish_reason, user.app.editor.text) == ("cancelled", "hi")
+
+
+async def test_continue_gives_what_an_uncut_reply_would_have(tmp_path):
+    pieces = ["<think>", "Hm,", "well.", "</think>", "One,", "two,", "three,", "four."]
+    model = write_scripted_model(tmp_path, pieces)
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_tokens(pieces)  # so that in a prompt they are the script's tokens again
+    tokenizer.save(str(model / "tokenizer.json"))
+    async with chatting(model, max_tokens=2) as user:
+        for text in ("/continue", "hi", *["/continue"] * 5):
+            await user.say(text)
+        assert "There is no reply to continue." in user.prose
+        assert [(reply.reasoning, reply.content) for reply in user.session.chat.tree[1:]] == [
+            ("Hm,", ""),
+            ("Hm,well.", ""),
+            ("Hm,well.", "One,"),  # it closed its reasoning again
+            ("Hm,well.", "One,two,three,"),
+            ("Hm,well.", "One,two,three,four."),
+        ]
+        assert all(text in user.screen for text in ("5/5", "One,two,three,four.", "10 tokens", "nothing to add"))
