@@ -12,11 +12,12 @@ from mlxmoe.server.api_errors import APIError, invalid, log, unsupported
 # Parsed, an empty list takes 20 times its bytes, so they are counted first.
 MAX_OBJECTS = 250_000  # strings, lists and objects
 MAX_VALUES = 1_100_000  # numbers too; a prompt may be a million token ids
+MAX_ITEMS = 20_000  # of one list, such as the messages; each becomes a model of about a kilobyte
 MAX_WARNINGS = 200
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Items = Annotated[list[T], Field(fail_fast=True)]  # or pydantic describes every bad item
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]  # or pydantic describes every bad item
 
 _warned: set[str] = set()
 

@@ -32,7 +32,7 @@ class Tool(Strict):
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None  # of a custom tool
-    tools: "Items[Tool]" = Field([])  # of a namespace
+    tools: "Items[Tool]" = Field(default_factory=list)  # of a namespace
     external_web_access: bool | None = None
 
     def callable_ones(self, namespace: str = "") -> Iterator[tuple[str, "Tool"]]:
@@ -69,7 +69,7 @@ class Item(Strict):
     arguments: str = "{}"
     input: str = ""
     output: Paragraphs = ""
-    tools: Items[Tool] = Field([])
+    tools: Items[Tool] = Field(default_factory=list)
 
     def as_part(self) -> Json:
         if self.type == "reasoning":

@@ -48,6 +48,7 @@ def error_of(response):
         (CHAT, {"temperature": "1"}, "invalid_value", "temperature"),
         (CHAT, {"max_tokens": True}, "invalid_value", "max_tokens"),
         (CHAT, {"min_tokens": 9, "max_tokens": 3}, "invalid_value", None),
+        (RESPONSES, {"input": [{}] * 20_001}, "invalid_value", "input"),
         (CHAT, {"n": 129}, "invalid_value", "n"),
         (CHAT, {"stop": ["a"] * 65}, "invalid_value", "stop"),
         (CHAT, {"top_logprobs": 2}, "invalid_value", "top_logprobs"),
