@@ -13,6 +13,7 @@ import mlxmoe
 from mlxmoe.cli import flags
 from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import OptionError
+from mlxmoe.files import cache_folder
 from mlxmoe.options import GenerationOptions, LoadOptions, whole_number
 from mlxmoe.progress import TerminalReport
 from mlxmoe.server.access import Access
@@ -96,7 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _disk_cache_note(size: int) -> str:
-    return f"Prompts' prefixes are kept on disk, up to {format_size(size)}. --disk-cache 0 turns that off."
+    folder = cache_folder("prefixes")
+    return f"Prompts' prefixes are kept on disk, up to {format_size(size)}, in {folder}. --disk-cache 0 turns that off."
 
 
 def _public_name(source: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby, takewhile
+from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any, Literal, Self
 
@@ -94,15 +94,13 @@ def merge_turns(parts: Iterable[Json]) -> list[Json]:
 
 
 def conversation(messages: list[Json]) -> list[Json]:
-    """The last step for every protocol's messages."""
-    messages = [
-        message | {"role": "system", "content": BILLING_HEADER.sub("", message["content"])}
+    """The last step for every protocol's messages. The engine adapts the rest to the template."""
+    return [
+        message | {"content": BILLING_HEADER.sub("", message["content"])}
         if message["role"] in ("system", "developer")
         else message
         for message in messages
     ]
-    opening = [message["content"] for message in takewhile(lambda it: it["role"] == "system", messages)]
-    return [{"role": "system", "content": "\n\n".join(opening)}, *messages[len(opening) :]] if opening else messages
 
 
 def choose_tools(tools: list[Json], choice: Any) -> Json:

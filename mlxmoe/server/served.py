@@ -77,9 +77,7 @@ class Served:
                     if chunk.reasoning or chunk.answer_was_reasoning:
                         reasoning_tokens = stats.generated_tokens
                     reason = "tool_calls" if has_called and chunk.finish_reason == "stop" else chunk.finish_reason
-                    ending = (
-                        Ending(reason, stats, reasoning_tokens, getattr(chunk, "stop_string", None)) if reason else None
-                    )
+                    ending = Ending(reason, stats, reasoning_tokens, chunk.stop_string) if reason else None
                     scored = score(chunk, self.model.tokenizer)
                     if options.raw:
                         yield Delta(index, chunk.text, scored=scored, ending=ending)

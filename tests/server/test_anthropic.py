@@ -123,3 +123,11 @@ def test_a_stream_is_kept_alive_and_can_fail(server, monkeypatch):
         running._post(mlxmoe.Error("It broke."))
         with pytest.raises(anthropic.APIStatusError, match="It broke"):
             list(stream)
+
+
+@either_way
+def test_why_a_reply_stopped(agent, streams):
+    reply = ask(agent, streams, stop_sequences=["never", "e se"])
+    assert (reply.stop_reason, reply.stop_sequence, reply.content[-1].text) == ("stop_sequence", "e se", "Let m")
+    reply = ask(agent, streams, tools=TOOLS, max_tokens=7)
+    assert (reply.stop_reason, reply.content[-1].name) == ("max_tokens", "add")

@@ -1,9 +1,12 @@
 """Agent frameworks, each through a round of tools on each API that it speaks."""
 
+from typing import Literal
+
 import httpx2
 import openai
 import pytest
 from anthropic import AsyncAnthropic
+from pydantic import BaseModel
 
 from tests.support.agent_model import DONE, RESULT
 from tests.support.serving import PATIENCE
@@ -72,3 +75,19 @@ async def test_openai_agents(agent, tools, streams):
     else:
         result = await agents.Runner.run(runner, "Hi")
     assert result.final_output == DONE
+
+
+class Pick(BaseModel):
+    fruit: Literal["fig", "lime"]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+async def test_structured_output(server, api):
+    import agents
+    from pydantic_ai import Agent, NativeOutput
+
+    agents.set_tracing_disabled(True)
+    kind = agents.OpenAIResponsesModel if api == "responses" else agents.OpenAIChatCompletionsModel
+    result = await agents.Runner.run(agents.Agent("a", model=kind("any", client_for(server)), output_type=Pick), "Hi")
+    output = (await Agent(pydantic_model(server, api), output_type=NativeOutput(Pick, strict=True)).run("Hi")).output
+    assert (type(result.final_output), type(output)) == (Pick, Pick)

@@ -116,13 +116,12 @@ def test_idle_connections_are_capped_and_a_reply_is_not_among_them(olmoe, monkey
 
 
 def test_idle_connections_time_out_even_with_half_a_request(server, monkeypatch):
-    with server.paused(), closing(Caller(server.url)) as caller:
-        stream = caller.chat(stream=True, max_tokens=3)
-        monkeypatch.setattr(connection, "IDLE_SECONDS", 0.05)
-        with connect(server) as silent, connect(server) as slow:
-            slow.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHo")
-            assert (silent.recv(1), slow.recv(1)) == (b"", b"")
-        stream.close()
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.5)
+    with connect(server) as silent, connect(server) as slow:
+        slow.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHo")
+        for client in (silent, slow):
+            client.setblocking(False)
+        until(lambda: is_closed(silent) and is_closed(slow))
 
 
 def test_stopping_ends_requests_in_every_state(olmoe, monkeypatch):

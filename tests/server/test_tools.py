@@ -79,3 +79,11 @@ def test_a_prompt_format_is_for_chat_only(olmoe, tmp_path):
     (path := tmp_path / "broken.jinja").write_text("{{ messages")
     with pytest.raises(mlxmoe.Error, match="not valid Jinja"), serving(olmoe, prompt_format=path):
         pass
+
+
+def test_arguments_are_streamed_as_they_come(agent):
+    deltas = [chunk.choices[0].delta for chunk in agent.chat(tools=TOOLS, stream=True)]
+    first, *rest = [call for delta in deltas for call in delta.tool_calls or [] if call.index == 0]
+    assert (first.function.name, {(call.id, call.function.name) for call in rest}) == ("add", {(None, None)})
+    choice = agent.chat(tools=TOOLS, max_tokens=7).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("length", "add")
