@@ -28,6 +28,7 @@ class CallReader:
         self._closers = spellings(*(marker for marker in tail if len(marker) > 1))
         self._literals = LiteralReader(scanner, syntax.notation == "python", self._closers)
         self.triggers = spellings(*syntax.triggers)
+        self.names = self._schemas.keys()
         self.pieces: list[ToolCall] = []  # that have not been handed out
         self.count = 0
         self._root: Schema = {}  # of the current call's arguments
@@ -91,7 +92,7 @@ class CallReader:
         return self._scanner.at > start
 
     def _begin(self, name: str) -> None:
-        if name not in self._schemas and name.removeprefix("functions.") in self._schemas:
+        if not self._is_unmarked and name not in self._schemas and name.removeprefix("functions.") in self._schemas:
             name = name.removeprefix("functions.")
         if not name or not name.isprintable() or (self._is_unmarked and name not in self._schemas):
             raise Malformed

@@ -21,7 +21,7 @@ from mlxmoe.text.control_tokens import BREAK, ControlTokens
 from mlxmoe.text.prompt_formats import FORMATS
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
 from mlxmoe.text.reply import ReplyForm
-from mlxmoe.text.template import Message, Messages, Template, template_of
+from mlxmoe.text.template import Message, Messages, Template, said, template_of
 
 _CUT = f"cut{BREAK[::-1]}"  # where a message that is to be continued ends
 
@@ -104,6 +104,8 @@ def _lay_out(messages: Messages, options: GenerationOptions, template: Template)
     if tools := control.defuse(options.offered_tools):
         if is_named or template.shows_tools:
             variables["tools"] = tools
+        elif template.shows_tools_after_system:
+            variables["tools"], messages = tools, history.with_one_opening_system([said("system", ""), *messages])
         if not (is_named or template.call_syntax):
             raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
         if template.call_syntax and "tools" not in variables:

@@ -9,11 +9,13 @@ from mlxmoe.stats import ToolCall, join_calls
 from mlxmoe.text.call_reader import CallReader
 from mlxmoe.text.call_syntax import CallSyntax
 from mlxmoe.text.detokenizer import StopStrings
+from mlxmoe.text.literals import whole_literal
 from mlxmoe.text.reasoning import ReasoningSyntax
 from mlxmoe.text.scanner import Scanner, Waits, ignore
 
 LONGEST_HEADER = 160  # characters
 _HEADER = re.compile(r"[\w <|>=.\-]*")
+_RECIPIENT = re.compile(r"to=([\w.\-]+)")
 _NOT_FOR_THE_USER = re.compile(r"analysis|think|to=(?!user|commentary)")
 
 
@@ -46,6 +48,7 @@ class ReplyReader:
         self._triggers = self._calls.triggers if self._calls else ()
         self._parts, self._space = Parts(), ""  # spaces are held back, since those before a call are dropped
         self._holds_calls = self._has_answer = False
+        self._only_thought = 0  # up to here, calls in the reasoning are known not to be meant
         self._parser = self._reply()
         self.heeds_stops = True
         self.sorted = 0  # how much of the text is known to come before any stop string
@@ -60,7 +63,7 @@ class ReplyReader:
             self._parts.answer += self._space + self._stops.flush()
             self.sorted = len(scanner.text)
         parts, self._parts = self._parts, Parts()
-        if self._calls and self._calls.pieces and not self._holds_calls and not self._stops.found:
+        if self._calls and self._calls.pieces and not self._holds_calls:
             parts.tool_calls, self._calls.pieces = join_calls(self._calls.pieces), []
         return parts
 
@@ -73,7 +76,7 @@ class ReplyReader:
             if state == "reasoning":
                 yield from self._reasoning()
                 state = "closed"
-            elif not (is_first and form.begun) and (yield from self._read_calls(may_be_unmarked=True)):
+            elif not (is_first and form.begun) and (yield from self._read_calls(may_be_unmarked=state != "answer")):
                 state = "closed"
             elif state != "answer" and (following := (yield from self._opening(state == "open"))):
                 state = following
@@ -101,6 +104,13 @@ class ReplyReader:
         scanner, start = self._scanner, self._scanner.at
         marker = yield from scanner.until(syntax.header_ends + self._triggers, ignore, LONGEST_HEADER)
         header = scanner.text[start : scanner.at].strip()
+        recipient = _RECIPIENT.search(scanner.text, start, scanner.at)
+        if self._calls and recipient and recipient[1] in self._calls.names and not self._is_constrained:
+            end, scanner.at = scanner.at, recipient.start(1)  # gpt-oss has left out "functions."
+            if self._form.calls and "$rest" in self._form.calls.call and (yield from self._calls.read()):
+                self.has_ended = not self._allows_many
+                return "closed"
+            scanner.at = end
         if marker in syntax.header_ends and _HEADER.fullmatch(header):
             scanner.at += len(marker)
             is_private = _NOT_FOR_THE_USER.search(header + marker) and not (yield from scanner.peek(*self._triggers))
@@ -132,11 +142,16 @@ class ReplyReader:
         scanner, calls = self._scanner, self._calls
         assert calls
         start, count, known = scanner.at, calls.count, len(calls.pieces)
+        if start < self._only_thought:
+            return False
         self._holds_calls = True
         while (yield from scanner.peek(*self._triggers)) and (yield from calls.read()):
             pass
+        closed_at = scanner.text.find(syntax.end, start, scanner.at)
+        self._only_thought = scanner.at if closed_at < 0 else closed_at
+        are_whole = closed_at < 0 and all(whole_literal(call.arguments) for call in join_calls(calls.pieces[known:]))
         yield from scanner.take(syntax.end)
-        are_meant = calls.count > count and (yield from scanner.ends()) and not scanner.was_cut
+        are_meant = calls.count > count and are_whole and (yield from scanner.ends()) and not scanner.was_cut
         if not are_meant:
             scanner.at, calls.count, calls.pieces = start, count, calls.pieces[:known]
         self._holds_calls = False
@@ -154,7 +169,7 @@ class ReplyReader:
             if self.has_ended or (marker in self._triggers and (yield from self._read_calls())):
                 return
             if marker in breaks:
-                scanner.at += 0 if syntax and syntax.header_ends and marker == "<|channel|>" else len(marker)
+                scanner.at += len(marker)
                 return
             is_quoted = scanner.text[scanner.at - 1] in " \"'`("
             scanner.at += len(marker)

@@ -128,6 +128,10 @@ class Template:
         return "offered_tool" in self._sample(tools=_TOOLS)
 
     @cached_property
+    def shows_tools_after_system(self) -> bool:
+        return "offered_tool" in self._attempt([said("system", ""), said("user", "Q")], tools=_TOOLS)
+
+    @cached_property
     def shows_first_system(self) -> bool:
         return "sample_system" in self._attempt([said("system", "sample_system"), said("user", "Q")])
 

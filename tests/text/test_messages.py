@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 
 import mlxmoe
 from mlxmoe.options import GenerationOptions
+from mlxmoe.text.call_syntax import SYNTAXES
 from mlxmoe.text.prompts import make_prompt
 from tests.support import tiny
 from tests.support.replies import tool
@@ -123,6 +124,18 @@ def test_the_templates_own_default_for_thinking_holds(with_template):
         tokenizer = with_template(f"{{{{ {name} | default('unset') }}}}")
         shown = [rendered(tokenizer, "Hi", template_args=given) for given in ({}, {"enable_thinking": False})]
         assert shown == ["unset", "False"]
+
+
+def test_a_template_of_mlx_lms_own_has_its_calls_read(folder):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template_type": "deepseek_v32"}))
+    messages = [said("user", "Hi"), said("assistant", "", tool_calls=[call({"n": 7})]), said("tool", "Eight")]
+    tokenizer, options = mlxmoe.load_tokenizer(folder), GenerationOptions(tools=[tool("add")])
+    prompt = make_prompt(messages, options, tokenizer, 400)
+    assert (prompt.form.calls, prompt.form.start) == (SYNTAXES["deepseek-v3.2"], "reasoning")
+    assert 'name="n" string="false">7<' in tokenizer.decode(prompt.tokens)
+    assert "You have these tools" not in tokenizer.decode(prompt.tokens)
+    assert "<result>Eight" in tokenizer.decode(prompt.tokens)
 
 
 def test_a_token_that_also_closes_reasoning_does_not_end_a_reply(with_template):

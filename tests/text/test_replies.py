@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501
 
+import random
+
 import pytest
 
 import mlxmoe
@@ -93,6 +95,7 @@ def logged(text):
         ("gpt-oss", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"n": 1}', "", ADD),
         ("gpt-oss", '<|channel|>analysis to=functions.add code<|message|>{"n": 1}', "", ADD),
         ("gpt-oss", '<|channel|>commentary<|message|>So.<|end|><|start|>assistant to=functions.add<|channel|>commentary<|message|>{"n": 1}', "So.", ADD),
+        ("gpt-oss", '<|channel|>commentary to=add <|constrain|>json<|message|>{"n": 1}', "", ADD),
         ("lfm2", "<|tool_call_start|>[log(text='a\\n', note=None), add(n=1)]", "", [("log", {"text": "a\n", "note": None}), *ADD]),
         ("llama3", '<|python_tag|>{"name": "add", "parameters": {"n": 1}}', "", ADD),
         # What is no call stays text.
@@ -125,6 +128,23 @@ def test_calls_inside_reasoning_count_only_at_its_end():
     assert sorted_reply(form, f"<think>So.{call}\n{call}", tools=TOOLS) == ("So.", "", ADD * 2)
     assert sorted_reply(form, f"<think>{call}? No.</think>Hi", tools=TOOLS) == (f"{call}? No.", "Hi", [])
     assert sorted_reply(form, f"<think>{call}", "length", tools=TOOLS) == (call, "", [])
+    begun = '<tool_call>{"name": "log", "arguments": {"text": "'
+    assert sorted_reply(form, f"<think>{begun}</think>{call}", tools=TOOLS) == (begun, "", ADD)
+
+
+@pytest.mark.parametrize("family", call_syntax.SYNTAXES)
+def test_any_jumble_of_markers_is_read_to_its_end_and_the_same_in_any_pieces(family):
+    rng, form = random.Random(0), form_of(family)
+    call = form.calls.write([{"name": "log", "arguments": {"text": "a", "note": [1, {"b": None}]}}])
+    words = [*vars(form.reasoning).values(), *form.reasoning.breaks, call, *form.calls.triggers, "Hi", " ", "\n", "\\"]
+    words = [word for word in words if word and isinstance(word, str)]
+    for _ in range(40):
+        cuts = [sorted(rng.choices(range(len(call) + 1), k=2)) for _ in range(3)]
+        parts = [call[: cuts[0][1]], *(call[start:end] for start, end in cuts), *rng.choices(words, k=4)]
+        reply = "".join(rng.sample(parts, rng.randrange(1, 8)))
+        options = rng.choice([{}, {}, {"parallel_tool_calls": False}, {"tool_choice": "required"}, {"stop": "i"}])
+        options, ending = GenerationOptions(tools=TOOLS, **options), rng.choice(["stop", "length"])
+        assert read(form, options, reply, 1, ending) == read(form, options, reply, 999, ending), reply
 
 
 def test_nesting_without_end_is_an_invalid_call():
