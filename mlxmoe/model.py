@@ -22,6 +22,8 @@ from mlxmoe.formats.source import Source
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.kernels.interface import Interrupted
 from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.disk import DiskCache
+from mlxmoe.kv.identity import identity
 from mlxmoe.models.description import check_fits
 from mlxmoe.models.loading import LoadedModel, Watch, survey
 from mlxmoe.models.tuning import Tuning
@@ -40,21 +42,22 @@ class Model:
         self._thread = thread = EngineThread()
         # Nothing that the thread keeps refers to this handle, so one that is dropped closes the model.
         self._close = weakref.finalize(self, thread.close, opened.close)
-
-        def report_or_stop(progress: Progress) -> None:
-            if thread.closing.is_set():
-                raise Interrupted
-            report(progress)
-
         try:
-            thread.call(lambda: self._open(source, backend, options, report_or_stop, watch, opened))
+            thread.call(lambda: self._open(source, backend, options, report, watch, opened))
         except BaseException:
             self.close()
             raise
 
     def _open(
-        self, source: Source, backend: str, options: LoadOptions, report: Report, watch: Watch | None, opened: ExitStack
+        self, source: Source, backend: str, options: LoadOptions, tell: Report, watch: Watch | None, opened: ExitStack
     ) -> None:
+        closing = self._thread.closing
+
+        def report(progress: Progress) -> None:
+            if closing.is_set():
+                raise Interrupted
+            tell(progress)
+
         if peers := invite(source, options, report):
             opened.callback(peers.close)
         fits = (lambda _: None) if peers else partial(check_fits, source, options)
@@ -65,13 +68,16 @@ class Model:
         checkpoint = peers.agree_on(checkpoint, backend) if peers else checkpoint
         tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
         found = survey(checkpoint, backend, options, report, tuning, may_fuse=not watch)
-        self._runner = ModelRunner(loaded := LoadedModel(checkpoint, found, report, wrap, watch))
+        size = options.disk_cache
+        disk = DiskCache(identity(checkpoint, backend, options), size, tell) if size else None
+        self._runner = ModelRunner(LoadedModel(checkpoint, found, report, wrap, watch), disk)
         opened.callback(self._runner.close)
         if peers:
             peers.wait_until_loaded()
-        self._engine = engine = Engine(self._runner, self._thread)
+        controls = frozenset(self._tokenizer.get_added_vocab().values() if self._tokenizer else ())
+        self._engine = engine = Engine(self._runner, self._thread, controls)
         opened.callback(engine.end_all)
-        self._thread.step, self._thread.when_idle = engine.step, loaded.manager.when_idle
+        self._thread.step, self._thread.when_idle = engine.step, self._runner.when_idle
 
     def resize_cache(self, size: int | str) -> None:
         """Change the memory for experts, as if the model had been loaded with this `cache`. Conversations are kept."""

@@ -36,9 +36,8 @@ class Mlxmoe:
         return (chunk.text for chunk in islice(chunks, count))
 
     def forget(self, prompts: Sequence[list[int]]) -> None:
-        # A model keeps its last reply's cache, and chat prompts all begin alike.
-        starts = {ids[0] for ids in prompts}
-        api.generate(self._model, [min(set(range(len(starts) + 1)) - starts)], max_tokens=1)
+        engine = engine_of(self._model)
+        engine.thread.call(engine.runner.kv.clear)
 
     def fan_out(self, cache: Any, count: int) -> Callable[[list[int]], object]:
         engine = engine_of(self._model)
@@ -50,7 +49,7 @@ class Mlxmoe:
 
 
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
-    with api.load(source, on_progress=lambda _: None, **options) as model:
+    with api.load(source, on_progress=lambda _: None, **options | {"disk_cache": 0}) as model:
         samples = time_job(Mlxmoe(model), job)
         stats, tuned = model.stats(), engine_of(model).runner.model.survey.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}

@@ -38,7 +38,7 @@ class Client:
             count = f"over {plan.context:,}"
         raise ContextError(
             f"The prompt has {count} tokens, which leaves no room for a reply in a context of "
-            f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt."
+            f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt{plan.context_remedy}."
         )
 
     def _add(self, requests: list[Request], abandoned: threading.Event, outbox: Outbox, asked: float) -> list[Sequence]:

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from mlxmoe import machine
@@ -28,9 +29,10 @@ MEMORY_READ_EVERY = 0.1  # seconds, for chunks; asking the system costs as much 
 class Engine:
     """Only `stats` is for any thread. All else runs on `thread`."""
 
-    def __init__(self, runner: ModelRunner, thread: EngineThread) -> None:
+    def __init__(self, runner: ModelRunner, thread: EngineThread, controls: Collection[int]) -> None:
+        """`controls` are the tokens that are not text, such as those around messages."""
         self.runner, self.thread = runner, thread
-        self.scheduler = Scheduler(runner, runner.model.options.batch_size)
+        self.scheduler = Scheduler(runner, runner.model.options.batch_size, controls)
         self._unread: tuple[list[Sequence], Routing] | None = None  # the step whose tokens are pending
         self._latest: dict[str, Any] = {}  # the figures of the sequence that advanced last
         self._memory, self._memory_read_at = machine.memory_in_use(), time.monotonic()
@@ -55,6 +57,7 @@ class Engine:
             outbox=outbox,
             figures={"prompt_tokens": len(prompt.tokens)},
             asked=asked,
+            cache_label=options.cache_label,
         )
         self.scheduler.sequences.append(sequence)
         return sequence
@@ -94,7 +97,7 @@ class Engine:
             tokens = [each.tokens[each.computed : each.computed + count] for each, count in schedule.counts.items()]
             return Batch(caches, tokens, False, stop_on)
         last = [each.pending.token if each.pending else each.tokens[-1:] for each in sequences]
-        stop_on = [self.thread.closing] if caches[0].needs_snapshots else stop_on
+        stop_on = [self.thread.closing] if caches[0].stateful else stop_on
         return Batch(caches, last, True, stop_on, [each.sampler for each in sequences])
 
     def _postprocess(self, schedule: Schedule, output: Output | None) -> None:
@@ -103,8 +106,6 @@ class Engine:
         sequences = list(schedule.counts)
         if output and schedule.is_prefill:
             for sequence in sequences:
-                if sequence.cache is not None:
-                    sequence.cache.snapshot_if_settled()
                 if len(sequence.tokens) == len(sequence.prompt.tokens):
                     self._report_prefill(sequence, sequence.computed)
         elif output:
@@ -151,7 +152,8 @@ class Engine:
 
     def end_all(self, error: BaseException | None = None) -> None:
         for sequence in self.scheduler.sequences:
-            sequence.cache = None
+            if sequence.cache is not None:
+                sequence.cache.is_intact = False
         self._end(self.scheduler.sequences, error)
 
     def _end(self, sequences: list[Sequence], last: Chunk | BaseException | None) -> None:
@@ -167,9 +169,9 @@ class Engine:
     def _model_figures(self, oldest: float) -> dict[str, Any]:
         if (now := time.monotonic()) - self._memory_read_at >= oldest:
             self._memory, self._memory_read_at = machine.memory_in_use(), now
-        model, (memory, peak) = self.runner.model, self._memory
+        model, kv, (memory, peak) = self.runner.model, self.runner.kv, self._memory
         own = {"backend": model.backend.name, "memory_bytes": memory, "peak_memory_bytes": peak}
-        return own | {"kv_bytes": self.runner.kv.nbytes} | model.experts.stats()
+        return own | {"kv_bytes": kv.nbytes, "prefix_bytes": kv.prefix_bytes} | model.experts.stats()
 
 
 def _send(sequence: Sequence, item: Item) -> None:

@@ -15,6 +15,7 @@ from mlxmoe.engine.submission import Submitter
 from mlxmoe.experts.activity import Routing
 from mlxmoe.experts.plan import CHUNK, Plan
 from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
 from mlxmoe.models.loading import LoadedModel
 from mlxmoe.models.tuning import Choices
@@ -41,9 +42,9 @@ class Output:
 
 
 class ModelRunner:
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, disk: DiskCache | None = None) -> None:
         self.model, self.vocabulary, self._manager = model, model.survey.anatomy.vocabulary, model.manager
-        self.kv = KVCacheManager(model.make_cache, lambda: model.manager.plan, model.survey.options.conversations or 1)
+        self.kv = KVCacheManager(model.make_cache, model.manager, model.options, disk)
         self._submitter, self._steps = Submitter(model.survey), 0
 
     @property
@@ -61,7 +62,7 @@ class ModelRunner:
         context.wants_logits, context.stop_on = batch.wants_logits, batch.stop_on
         context.is_decoding = is_decoding = batch.wants_logits and count == len(batch.caches)
         with self.kv.writing(batch.caches, batch.tokens, is_decoding):
-            self._manager.before_pass(self.kv.nbytes, ends_loan=is_decoding)
+            self._manager.before_pass(self.kv.nbytes - self.kv.prefix_bytes, ends_loan=is_decoding)
             try:
                 context.check()
                 with self._submitter.decoding() if is_decoding and model.experts.reads_back else nullcontext():
@@ -88,9 +89,6 @@ class ModelRunner:
         if self.model.context.is_decoding:
             self._submit_step((logits, routing.experts), batch)
         elif self.model.backend.is_lazy:
-            for cache, tokens in zip(batch.caches, batch.tokens, strict=True):
-                if len(tokens) > CHUNK:
-                    cache.trim_windows()
             self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches, self.model.context.check)
         mx.eval(logits, routing.experts, [cache.arrays() for cache in batch.caches])
         self.account(routing)
@@ -121,7 +119,7 @@ class ModelRunner:
                 size -= 1  # a last token on its own would be a decode step, which sparsity alters
             chunks.append(self.forward(Batch([cache], [tokens[done : done + size]], wants_logits, stop_on)).logits)
             done += size
-        if cache.needs_snapshots and not wants_logits:
+        if cache.stateful and not wants_logits:
             cache.snapshot()
         logits = chunks[0] if len(chunks) == 1 else mx.concatenate(chunks or [mx.zeros((0, self.vocabulary))])
         mx.eval(logits)
@@ -133,6 +131,10 @@ class ModelRunner:
         self._submitter.configure(options)
         self.model.backend.use_threads(options.threads or machine.usable_cores())
         self._manager.reconfigure(options)
+
+    def when_idle(self) -> None:
+        self.kv.when_idle()
+        self._manager.when_idle()
 
     def close(self) -> None:
         self.kv.close()

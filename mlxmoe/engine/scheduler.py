@@ -1,14 +1,18 @@
 """Chooses the next pass: which sequences run, and how many tokens each computes. docs/batches.md has the rules."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
+from mlxmoe.kv.checkpoints import LIKELY
+from mlxmoe.text.prompts import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
 SLICES = 4  # while others decode, prefill goes in this many slices of a chunk,
 STEPS_PER_SLICE = 4  # with this many decode steps after each
+WORTH_WAITING = 64  # tokens that another sequence is about to compute, if they are a quarter of the prompt
 LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
 
 
@@ -18,8 +22,8 @@ class Schedule(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: ModelRunner, batch_size: int) -> None:
-        self._runner, self._kv, self._batch_size = runner, runner.kv, batch_size
+    def __init__(self, runner: ModelRunner, batch_size: int, controls: Collection[int]) -> None:
+        self._runner, self._kv, self._batch_size, self._controls = runner, runner.kv, batch_size, controls
         self.sequences: list[Sequence] = []  # in order of arrival
         self._prefilled = self._steps_owed = 0
 
@@ -39,6 +43,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         cache, sequence.cache, sequence.pending, sequence.status = sequence.cache, None, None, Status.FINISHED
         self.sequences.remove(sequence)
+        self._kv.reserve(0)
         if cache is not None:
             self._kv.keep(cache)
 
@@ -59,38 +64,52 @@ class Scheduler:
             running = self._having(Status.RUNNING)
             if len(running) >= self._batch_size:
                 return
+            if sequence.cache is None and self._follows(sequence, running):
+                continue
             # With room to grow, or the newcomer would soon be preempted.
-            while running and self._shortfall(sequence) > 0:
+            while running and self._needed(sequence) > self._kv.room():
                 if not (idle := [each for each in self._idle() if each is not sequence]):
                     return
                 self._preempt(idle[-1])
             if sequence.cache is None:
-                sequence.cache = self._kv.allocate(sequence.tokens)
-                sequence.cache.settle_at(sequence.prompt.settled, len(sequence.prompt.tokens))
+                self._kv.reserve(self._needed(sequence))
+                sequence.cache, from_disk = self._kv.allocate(sequence.tokens, sequence.prompt.settled, self._controls)
+                sequence.cache.label = sequence.cache_label
+                sequence.figures.setdefault("disk_cached_tokens", from_disk)
             sequence.status = Status.RUNNING
+
+    def _follows(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Whether it had better wait for another to compute what their prompts share."""
+        for leader in running:
+            if leader.cache is not None and leader.computed + WORTH_WAITING < len(leader.tokens):
+                shared = common_length(leader.tokens[:-1], sequence.tokens[:-1])
+                if shared - leader.computed >= WORTH_WAITING and 4 * shared >= len(sequence.tokens):
+                    leader.cache.planned |= {shared: LIKELY} if leader.cache.stateful else {}
+                    return True
+        return False
 
     def _idle(self) -> list[Sequence]:
         """Those that hold a cache, and do not run."""
         return [each for each in self.sequences if each.cache is not None and each.status is not Status.RUNNING]
 
     def _relieve_memory(self) -> None:
-        """Kept prefixes go first, then the caches of sequences that do not run, then the newest."""
-        while self._shortfall() > 0:
-            if not self._kv.prefixes.evict():
-                if not (victims := self._idle() or self._having(Status.RUNNING)[1:]):
-                    return
-                self._preempt(victims[-1])
+        """Once prefixes and experts have given way: the caches of sequences that do not run go, then the newest."""
+        while (needed := self._needed()) > self._kv.room():
+            if not (victims := self._idle() or self._having(Status.RUNNING)[1:]):
+                break
+            self._preempt(victims[-1])
+        self._kv.reserve(needed)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It gives up its cache, and will compute it again."""
+        """It gives up its cache, and will compute again whatever the prefix cache cannot keep."""
         assert sequence.cache is not None
-        self._kv.free(sequence.cache)
+        self._kv.keep(sequence.cache)
         sequence.cache = None
         if sequence.status is Status.RUNNING:
             sequence.status = Status.WAITING
 
-    def _shortfall(self, newcomer: Sequence | None = None) -> int:
-        """The memory that the plan lacks, in tokens. For a newcomer, all need room to grow, and prefixes yield."""
+    def _needed(self, newcomer: Sequence | None = None) -> int:
+        """The memory that the sequences lack, in tokens. For a newcomer, all need room to grow."""
         kv = self._kv
         sizes = {each: kv.size_of(each.cache) for each in self.sequences if each.cache is not None}
         # What one cache holds beyond its tokens, such as recurrent state, any other will need too.
@@ -101,12 +120,11 @@ class Scheduler:
             for each, size in sizes.items()
         )
         logits = self._runner.plan.in_tokens(self._runner.vocabulary * LOGIT_BYTES)
-        needed += (len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one sequence's
-        return needed - kv.room(without=kv.prefixes.caches if newcomer else ())
+        return needed + max(0, len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one sequence's
 
     def _share_chunk(self, sequences: list[Sequence], is_alone: bool) -> dict[Sequence, int]:
         """The oldest gets half. The rest goes to the shortest first, so that a long prompt delays them little."""
-        left = {each: _prefill_end(each) - each.computed for each in sequences}
+        left = {each: self._prefill_end(each) - each.computed for each in sequences}
         most = self._runner.plan.chunk // SLICES
         room = self._runner.next_chunk(max(each.computed for each in left), sum(left.values()), may_borrow=is_alone)
         room = room if is_alone else min(room, most)
@@ -118,9 +136,6 @@ class Scheduler:
             self._prefilled, self._steps_owed = 0, 0 if is_alone else STEPS_PER_SLICE
         return {sequence: count for sequence, count in counts.items() if count}
 
-
-def _prefill_end(sequence: Sequence) -> int:
-    """A pass ends where the cache is to have a snapshot."""
-    assert sequence.cache is not None
-    snapshot_at = sequence.cache.snapshot_at
-    return snapshot_at if sequence.computed < snapshot_at else sequence.length - 1
+    def _prefill_end(self, sequence: Sequence) -> int:
+        assert sequence.cache is not None
+        return int(min(sequence.length - 1, self._kv.next_stop(sequence.cache)))

@@ -38,6 +38,7 @@ class Sequence:
     figures: dict[str, Any]  # its own fields of `Stats`
     # Each count of items has one writer: the reader's thread for those asked for, and the engine's for those sent.
     asked: float
+    cache_label: str | None = None
     sent: int = 0
     status: Status = Status.WAITING
     cache: Cache | None = None  # none until it first runs, or after it is preempted

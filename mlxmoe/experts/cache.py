@@ -63,6 +63,19 @@ class ExpertCache:
     def finish_reads(self) -> None:
         self.wait([load for loads in self.loads for load in loads.values()], check=lambda: None)
 
+    def resize(self, share: float) -> None:
+        """To this share of each pool's largest size. The hottest experts stay in memory."""
+        self.reader.drop(load for loads in self.loads for load in loads.values())
+        self.finish_reads()
+        for pool in dict.fromkeys(self.pools):
+            if (slots := max(1, int(pool.most * share))) != pool.slots:
+                before, after = pool.policy.held(), pool.resize(slots)
+                for layer, expert in before:
+                    self.slot_of[layer][expert] = after.get((layer, expert), NONE)
+                    if (layer, expert) not in after:
+                        self._activity.states[layer, expert] = ON_DISK
+                        self.absent[layer] += 1
+
     def replace_reader(self, reader: Reader) -> None:
         self.finish_reads()
         self.reader.close()

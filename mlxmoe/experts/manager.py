@@ -11,8 +11,8 @@ import mlx.nn as nn
 
 from mlxmoe import machine
 from mlxmoe.errors import CapacityError
-from mlxmoe.experts import history
-from mlxmoe.experts.activity import ON_DISK, Activity, Routing
+from mlxmoe.experts import history, promises
+from mlxmoe.experts.activity import IN_MEMORY, ON_DISK, Activity, Routing
 from mlxmoe.experts.cache import ExpertCache
 from mlxmoe.experts.container import Container
 from mlxmoe.experts.layers import expert_matrices
@@ -60,8 +60,10 @@ class Experts(Protocol):
 
 
 def memory_now(on_gpu: bool) -> Memory:
-    working_set = machine.working_set_room() if on_gpu else None
-    return Memory(machine.available_memory(on_gpu), machine.memory_in_use()[0], working_set)
+    """As it will be when the models that are open have filled what they were promised."""
+    unfilled, working_set = promises.unfilled(), machine.working_set_room() if on_gpu else None
+    available, in_use = max(0, machine.available_memory(on_gpu) - unfilled), machine.memory_in_use()[0] + unfilled
+    return Memory(available, in_use, working_set and working_set - unfilled)
 
 
 class ExpertManager:
@@ -73,17 +75,39 @@ class ExpertManager:
         self._layers, self._paths = expert_matrices(checkpoint), checkpoint.files
         self._history = history.path_for(checkpoint.files, checkpoint.shard_name)
         self._needs, self._options, self.context, self._report = needs, options, context, report
-        self._at_load = memory_now(needs.on_gpu)
-        self.plan = make_plan(needs, options, self._at_load)
+        self._is_loaded, self._in_use_at_load = False, machine.memory_in_use()[0]
+        with promises.lock:
+            self.at_load = memory_now(needs.on_gpu)
+            self._rest_as(make_plan(needs, options, self.at_load))
+            self.plan = self.resting_plan()
+        self._traded_for = 0  # tokens
+        self.before_change: Callable[[Plan], None] = lambda plan: None  # lets prefixes go that the plan has no room for
+        self.on_store_change: Callable[[], None] = lambda: None
         self.activity = Activity([layer[0].shape[0] for layer in self._layers])
         self.predictor = Predictor()
         self.kernels: list[ExpertKernel] = []
-        self._is_direct, self._kv_bytes = False, 0
+        self._is_direct, self._kv_bytes, self.held_bytes = False, 0, 0  # of open caches; with prefixes too
         self._usage = Usage(*self.activity.states.shape)
         self._containers: list[Container] = []
         self._pressure: Pressure | None = None
         self._limits: MemoryLimits | None = None
         self._opened = ExitStack()
+
+    def _rest_as(self, plan: Plan) -> None:
+        """The plan for when the context is short, and no other model is open."""
+        self._rest = plan
+        promises.make(self, plan.fixed_bytes + plan.reserved_bytes)
+
+    def filled_bytes(self) -> int:
+        """Safe from any thread."""
+        if not self._is_loaded:
+            return 0
+        experts = self.plan.expert_bytes
+        if not self._backend.is_lazy:  # such a pool takes memory only as it fills
+            experts = (
+                min(experts, int(self._needs.experts * (self.activity.states == IN_MEMORY).mean())) if experts else 0
+            )
+        return self._needs.shared + experts + self.held_bytes
 
     @property
     def is_streamed(self) -> bool:
@@ -102,26 +126,30 @@ class ExpertManager:
         if backend.is_lazy:
             self._limits = MemoryLimits(self._needs.freed_buffers, self._needs.on_gpu)
         self._open_store()
-        self._watch_pressure(self._at_load.available)
+        self._watch_pressure(self.at_load.available)
 
     def finish_loading(self) -> None:
         if isinstance(self.store, MappedStore) and self.store.was_copied:
             message = "The experts were read into memory, as their layout cannot be mapped"
             self._report(Progress("note", f"{message}; `mlxmoe convert` writes a copy that can be."))
         self.store.warm()
+        self._is_loaded = True
 
     def _open_store(self) -> None:
         self._keep_wired()
         if self.is_streamed:
             self.store = self._stream()
         else:
-            self.store = MappedStore(self._files, self._layers, self.activity, self._backend.is_lazy)
+            self.store = MappedStore(self._files, self._layers, self._usage, self.activity, self._backend.is_lazy)
         self._opened.callback(self.store.close)
         self._opened.callback(self.kernels.clear)
-        self.kernels += map(self._kernel, range(len(self._containers)))
+        self._fit_store()
 
-    def when_store_closes(self, callback: Callable[[], object]) -> None:
-        self._opened.callback(callback)
+    def _fit_store(self) -> None:
+        self.kernels.clear()
+        if isinstance(self.store, StreamedStore):
+            self.store.resize(self.plan.expert_bytes / self._rest.expert_bytes)
+        self.kernels += map(self._kernel, range(len(self._containers)))
 
     def _stream(self) -> StreamedStore:
         plan, options, is_lazy = self.plan, self._options, self._backend.is_lazy
@@ -131,7 +159,8 @@ class ExpertManager:
         if source.refused:
             self._warn(f"The file system of {source.refused[0]} refuses direct reads, so it will cache experts too.")
         self._is_direct, self.activity.states[:] = source.is_direct, ON_DISK
-        pools = make_pools(self._layers, plan.expert_bytes, self._usage, source.block, is_dense=is_lazy)
+        spare = self._needs.working + self._needs.freed_buffers  # between passes
+        pools = make_pools(self._layers, self._rest.expert_bytes, spare, self._usage, source.block, is_dense=is_lazy)
         cache = ExpertCache(self._layers, pools, self._reader(), self._usage, self.activity)
         return StreamedStore(cache, self._usage, self.activity, options, self.context, is_lazy)
 
@@ -147,7 +176,7 @@ class ExpertManager:
         return self._backend.experts(self._containers[number].mlp(self.store.weights(number)))
 
     def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
-        if self._pressure:  # only a streamed model predicts
+        if self.is_streamed:
             self.predictor.notice(experts)
             self.heed_pressure(x)
         return self.store.run(layer, self.kernels[layer], x, experts, partial(self._predict, layer, x))
@@ -159,8 +188,7 @@ class ExpertManager:
         return self.store.wants_prediction(layer)
 
     def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
-        if self._pressure:
-            self.heed_pressure()
+        self.heed_pressure()
         for slots in self.store.waves(layer, chosen, predicted):
             self._backend.cpu.mlp(self.kernels[layer].fused, slots, x, y)  # type: ignore[attr-defined]
 
@@ -169,23 +197,40 @@ class ExpertManager:
         sizes = {"context_limit": plan.context, "shared_bytes": plan.needs.shared, "expert_bytes": plan.expert_bytes}
         return sizes | {"placement": plan.placement, "direct_io": self._is_direct} | self.activity.stats()
 
+    def resting_plan(self) -> Plan:
+        """Without any trade, and with this model's share of the memory that no model was promised."""
+        spare = self._rest.cache_bytes - self._rest.reserved_bytes
+        if (share := promises.share_of(self, spare)) == spare:
+            return self._rest
+        spared = self._rest.spared_bytes * share // spare
+        return replace(self._rest, room=self._rest.room - spare + share, spared_bytes=spared)
+
+    def trade(self, tokens: int) -> None:
+        """Give way to caches of this many tokens, or take back what they do not need. Call it between passes."""
+        self._traded_for, plan = tokens, self.resting_plan().traded(tokens)
+        if self.plan.withheld_bytes and plan.expert_bytes > (size := self.plan.expert_bytes + self.plan.lent_bytes):
+            plan = self.plan if plan.placement == "mapped" else plan.resized(size)  # while the system is short
+        self._change_to(plan)
+        if self._pressure:
+            self._pressure.wanted = plan.expert_bytes + plan.withheld_bytes
+
     def resize(self, size: int, tokens_held: int) -> None:
         """If the new plan is refused, nothing changes."""
-        options = replace(self._options, cache=size, experts="streamed" if self.is_streamed else "auto")
+        was_streamed = self._rest.placement == "streamed"
+        options = replace(self._options, cache=size, experts="streamed" if was_streamed else "auto")
         if not self.is_streamed and size >= self._needs.experts:
             return
         # What this model has taken counts as available, though pages of mapped files may be in both figures.
-        now, taken = machine.available_memory(self._needs.on_gpu), machine.memory_in_use()[0] - self._at_load.in_use
-        available = min(now + max(0, taken), max(now, self._at_load.available))
-        plan = make_plan(self._needs, options, replace(self._at_load, available=available))
+        now, taken = machine.available_memory(self._needs.on_gpu), machine.memory_in_use()[0] - self._in_use_at_load
+        available = min(now + max(0, taken), max(now, self.at_load.available))
+        plan = make_plan(self._needs, options, replace(self.at_load, available=available))
         if plan.kv_tokens < tokens_held:
             raise CapacityError(
                 f"A cache of {format_size(size)} leaves no room for the {tokens_held:,} tokens that the key/value "
                 "caches hold. Choose a smaller one."
             )
-        self._options = options
-        self._change_to(plan)
-        self._watch_pressure(available)
+        self._options, self._traded_for = options, tokens_held
+        self._start_over(plan, available)
 
     def reconfigure(self, options: LoadOptions) -> None:
         """Stream as if these had been the options. It returns once the pool is as full as it is going to be."""
@@ -193,12 +238,17 @@ class ExpertManager:
         if not isinstance(self.store, StreamedStore):
             return
         if (options.cache, options.direct_io) != (before.cache, before.direct_io):
-            self._change_to(make_plan(self._needs, replace(options, experts="streamed"), self._at_load))
-            self._watch_pressure(self._at_load.available)
+            plan = make_plan(self._needs, replace(options, experts="streamed"), self.at_load)
+            self._start_over(plan, self.at_load.available)
         elif (options.io_threads, options.low_priority_prefetch) != (before.io_threads, before.low_priority_prefetch):
             self.store.cache.replace_reader(self._reader())
         self.store.configure(options)
         self.store.cache.finish_reads()
+
+    def _start_over(self, plan: Plan, available: int) -> None:
+        self._rest_as(plan)
+        self._change_to(self.resting_plan().traded(self._traded_for), is_new=True)
+        self._watch_pressure(available)
 
     def lend_for_prefill(self, position: int, kv_bytes: int, remaining: int) -> None:
         """Let the pool pay for longer chunks, if that saves reads. Decoding takes the memory back."""
@@ -232,35 +282,45 @@ class ExpertManager:
             self._limits.when_idle()
 
     def _watch_pressure(self, available: int) -> None:
-        if self.is_streamed:
-            self._pressure = Pressure(available, self._needs.smallest_cache, self.plan.expert_bytes)
+        self._pressure = Pressure(available, self._needs.smallest_cache, self.plan.expert_bytes)
 
     def heed_pressure(self, *unfinished: mx.array) -> None:
         """Call this between layers, with whatever may still read the pool, or between passes."""
         before = self.plan.expert_bytes + self.plan.lent_bytes
-        if self._pressure and (size := self._pressure.better_size(before)) != before:
+        if self._pressure and self.is_streamed and (size := self._pressure.better_size(before)) != before:
             mx.eval(unfinished)
             self._change_to(self.plan.resized(size))
             if size < before:
                 self._warn(f"Memory is running short, so the expert cache has shrunk to {format_size(size)}.")
 
-    def _change_to(self, plan: Plan) -> None:
-        """The old pool goes before the new one comes, and the hottest experts are read again in the background."""
+    def _change_to(self, plan: Plan, is_new: bool = False) -> None:
+        """A pool that only changes its size keeps its hottest experts. Otherwise the old store goes before the new."""
+        self.before_change(plan)
+        if not is_new and (plan.placement, plan.expert_bytes) == (self.plan.placement, self.plan.expert_bytes):
+            self.plan = plan
+            return
         mx.synchronize()
-        self._opened.close()
-        if not self.is_streamed:
-            self._files.let_pages_go()
-        mx.clear_cache()
-        self.plan = plan
-        self._open_store()
+        if is_new or plan.placement != self.plan.placement:
+            self.on_store_change()
+            self._opened.close()
+            if not self.is_streamed:
+                self._files.let_pages_go()
+            mx.clear_cache()
+            self.plan = plan
+            self._open_store()
+        else:
+            self.plan = plan
+            self._fit_store()
         self.store.warm()
 
     def _warn(self, message: str) -> None:
         self._report(Progress("warning", message))
 
     def close(self) -> None:
+        promises.end(self)
         self._opened.close()
         self._containers.clear()
+        self.before_change, self.on_store_change = lambda plan: None, lambda: None
         if self._limits:
             self._limits.close()
             self._limits = None

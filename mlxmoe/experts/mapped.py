@@ -5,8 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing
+from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing, by_token
 from mlxmoe.experts.layers import Layer, by_product, joined_shape
+from mlxmoe.experts.policy import Usage
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.files import Files, can_share
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor
@@ -66,8 +67,8 @@ def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights
 class MappedStore:
     reads_back = False
 
-    def __init__(self, files: Files, layers: Sequence[Layer], activity: Activity, is_lazy: bool) -> None:
-        self._activity = activity
+    def __init__(self, files: Files, layers: Sequence[Layer], usage: Usage, activity: Activity, is_lazy: bool) -> None:
+        self._usage, self._activity = usage, activity
         activity.states[:] = IN_MEMORY
         self._weights = [_weights_of(files, layer, is_lazy) for layer in layers]
 
@@ -83,6 +84,7 @@ class MappedStore:
 
     def waves(self, layer: int, chosen: Host, predicted: Host | None) -> Iterable[Host]:
         self._activity.hit(layer, chosen)
+        self._note(layer, chosen)
         return (chosen,)
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
@@ -91,6 +93,13 @@ class MappedStore:
 
     def count(self, routing: Routing) -> None:
         self._activity.count(routing)
+        for layer, experts in zip(routing.layers, routing.experts, strict=True):
+            self._note(layer, experts)
+
+    def _note(self, layer: int, chosen: mx.array | Host) -> None:
+        """What to keep if the model starts to stream. Passes of one token are left out, to cost decoding nothing."""
+        if chosen.size > chosen.shape[-1]:
+            self._usage.record(layer, by_token(chosen))
 
     def warm(self) -> None:
         """They are all there."""

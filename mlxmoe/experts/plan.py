@@ -1,7 +1,8 @@
-"""Shares out memory between the weights, the experts and the key/value cache, before anything is loaded."""
+"""Shares out memory between the weights, the experts and the key/value cache, at load and as the context grows."""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mlxmoe.errors import CapacityError, OptionError
 from mlxmoe.options import LoadOptions
@@ -12,7 +13,11 @@ ERROR_SHARE = 0.05  # of the memory option, for what the estimates miss
 POOL_SHARE = 0.75  # of what a pool could take of the system's memory; beyond this, systems start to compress it
 RESERVED_TOKENS = 8192  # kept free for the key/value cache unless `context` says otherwise
 RESERVED_SHARE = 1 / 3  # but a pool gives up no more than this of the room
+RESERVED_CHECKPOINTS = 16  # of recurrent state and sliding windows,
+CHECKPOINT_SHARE = 0.1  # in at most this much of the room
 LEAST_TOKENS = 256
+WORKABLE_SHARE = 1 / 8  # of the experts: they keep that much memory however long the context, or else half of the room
+TRADE_SHARE = 1 / 16  # of the experts' memory: they give this much more than is needed, so that trades are few
 
 CHUNK = 512  # tokens computed at once
 LONGEST_CHUNK = 4096
@@ -23,6 +28,8 @@ GPU_CHUNKS = (64, 128, 256, *range(CHUNK, 8192 + 1, CHUNK))
 LONGEST_MAPPED_CHUNK = 2048  # a longer one gains little, and takes longer to cancel
 FREE_SHARE = 1 / 2  # of the room that the key/value caches have not yet taken
 LOAN_SHARE = 1 / 2  # of the pool
+
+CONTEXT_OPTION, MEMORY_OPTION = "the context option", "the memory option"
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Footprint:
     kv_per_token: int
     trained_context: int | None  # tokens
     working_per_token: int = 0  # of a longer chunk
+    checkpoint: int = 0  # recurrent state and sliding windows
     longest_chunk: int = CHUNK  # tokens
     on_gpu: bool = False
     freed_buffers: int = 0  # that MLX may keep, to use again
@@ -68,32 +76,104 @@ class Plan:
     needs: Footprint
     placement: str
     expert_bytes: int  # in memory
-    working_bytes: int
-    kv_tokens: int  # all caches together
-    context: int  # one sequence
-    context_reason: str
     chunk: int  # tokens
+    room: int  # what the experts, the key/value caches, streaming and longer chunks share
+    least_experts: int  # bytes that the experts keep however long the context
+    streaming_bytes: int  # its buffers
+    reserved_bytes: int  # of the caches' room: what no other model may have
+    spared_bytes: int  # of the caches' room: what old prefixes leave to the system
+    limits: tuple[tuple[int, str], ...]  # on the context, apart from memory, each with what set it
+    memory_reason: str
     exceeds_memory: bool  # so the system's file cache could only hold a second copy of some experts
     experts_summary: str
-    summary: str
     warning: str = ""
     lent_bytes: int = 0  # that the pool has given up for a long prefill
+    withheld_bytes: int = 0  # that it has given up to the system
+
+    @property
+    def _extra_bytes(self) -> int:
+        streaming = self.streaming_bytes if self.placement == "streamed" else 0
+        return streaming + (self.chunk - CHUNK) * self.needs.working_per_token
 
     @property
     def fixed_bytes(self) -> int:
         """All but the context."""
-        return self.needs.shared + self.expert_bytes + self.lent_bytes + self.working_bytes
+        needs = self.needs
+        working = needs.working + needs.freed_buffers + self._extra_bytes
+        return needs.shared + self.expert_bytes + self.lent_bytes + working
+
+    @property
+    def cache_bytes(self) -> int:
+        """What running sequences and kept prefixes have, until the experts give way."""
+        return self.room - self.expert_bytes - self.lent_bytes - self.withheld_bytes - self._extra_bytes
+
+    @property
+    def free_tokens(self) -> int:
+        return self.cache_bytes // max(1, self.needs.per_token)
+
+    @property
+    def kv_tokens(self) -> int:
+        """All caches together, once the experts have given all that they may."""
+        most = self.room - self.least_experts - self.streaming_bytes
+        return max(self.cache_bytes, most) // max(1, self.needs.per_token)
+
+    @cached_property
+    def _context(self) -> tuple[int, str]:
+        return min(*self.limits, (self.kv_tokens, self.memory_reason), key=lambda limit: limit[0])
+
+    @property
+    def context(self) -> int:
+        """Of one sequence."""
+        return self._context[0]
+
+    @property
+    def context_reason(self) -> str:
+        return self._context[1]
+
+    @property
+    def context_remedy(self) -> str:
+        """The options that would give a longer context, as a clause; or nothing."""
+        if self.context_reason == CONTEXT_OPTION:
+            return ", or raise the context option"
+        if self.context_reason != self.memory_reason:
+            return ""
+        remedies = ["raise the memory option" if self.memory_reason == MEMORY_OPTION else "close other programs"]
+        if self.needs.experts and self.least_experts >= self.expert_bytes and not self.lent_bytes:
+            remedies.append("give the experts less with the cache option")
+        return "".join(f", or {remedy}" for remedy in [*remedies, "quantize the key/value cache with kv_bits"])
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.experts_summary}, and the context is {self.context:,} tokens."
+        if self.free_tokens < self.context and self.least_experts < self.expert_bytes:
+            change = "the experts start to stream" if self.placement == "mapped" else "the expert cache gives way"
+            text += f" Past {self.free_tokens:,}, {change}."
+        return text
+
+    def traded(self, tokens: int) -> "Plan":
+        """The plan in which the experts give way, as far as they may, to caches of this many tokens."""
+        if tokens <= self.free_tokens or self.kv_tokens <= self.free_tokens:
+            return self
+        left = self.room - self.streaming_bytes - tokens * self.needs.per_token - int(self.expert_bytes * TRADE_SHARE)
+        chunk, chunk_bytes = _longer_chunk(self.needs, min(left * CHUNK_SHARE, left - self.least_experts))
+        experts = min(self.expert_bytes, max(self.least_experts, left - chunk_bytes))
+        return replace(self, placement="streamed", expert_bytes=experts, chunk=chunk)
+
+    def pass_bytes(self, tokens: int, position: int) -> int:
+        """What a pass that ends at `position` takes of the caches' room while it runs."""
+        activations = max(0, tokens - self.chunk) * self.needs.working_per_token
+        return max(0, activations + self.needs.attention_bytes(tokens, position) - self.lent_bytes)
 
     def in_tokens(self, nbytes: int) -> int:
         """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
         return nbytes // (self.needs.kv_per_token or self.needs.per_token or 1)
 
     def next_chunk(self, position: int, kv_bytes: int) -> int:
-        """The tokens that a prefill may compute at once after `position`, while all caches take `kv_bytes`."""
+        """The tokens that a prefill may compute at once after `position`, while open caches take `kv_bytes`."""
         needs = self.needs
         if not needs.on_gpu:
             return self.chunk
-        free = self.kv_tokens * needs.per_token - kv_bytes
+        free = self.cache_bytes - kv_bytes
         room = FREE_SHARE * free + (self.chunk - CHUNK) * needs.working_per_token + self.lent_bytes
 
         def fits(tokens: int) -> bool:
@@ -114,13 +194,14 @@ class Plan:
             chunks = math.ceil(remaining / plan.next_chunk(position, kv_bytes))
             return chunks * (plan.needs.experts - plan.expert_bytes)
 
-        refills = lent.expert_bytes + self.expert_bytes  # the pool is made anew, twice
-        return lent if reads(lent) + refills < reads(self) else self
+        return lent if reads(lent) + loan < reads(self) else self  # what it lends is read again afterwards
 
     def resized(self, size: int) -> "Plan":
         """With this much for the pool and its loan together. The loan keeps its share, as a prefill may be using it."""
-        own = max(self.needs.smallest_cache, size * self.expert_bytes // (self.expert_bytes + self.lent_bytes))
-        return replace(self, expert_bytes=own, lent_bytes=size - own)
+        before = self.expert_bytes + self.lent_bytes
+        own = max(self.needs.smallest_cache, size * self.expert_bytes // before)
+        withheld = self.withheld_bytes + before - size
+        return replace(self, expert_bytes=own, lent_bytes=size - own, withheld_bytes=withheld)
 
     def without_loan(self) -> "Plan":
         return replace(self, expert_bytes=self.expert_bytes + self.lent_bytes, lent_bytes=0)
@@ -128,7 +209,7 @@ class Plan:
 
 def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     working = needs.working + needs.freed_buffers
-    limits = {"the length that the model was trained for": needs.trained_context, "the context option": options.context}
+    limits = {"the length that the model was trained for": needs.trained_context, CONTEXT_OPTION: options.context}
     cap = min((limit for limit in limits.values() if limit), default=2**31)
     reserved = needs.per_token * (cap if options.context else min(cap, RESERVED_TOKENS))
     least = reserved if options.context else needs.per_token * min(cap, LEAST_TOKENS)
@@ -146,10 +227,13 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     is_capped, total = capped < system, int(min(capped, system))
 
     placement = _placement(needs, options, fits=whole + reserved <= total)
-    if placement == "streamed":  # half as many threads again read ahead
-        working += needs.gathered + needs.read_buffer * math.ceil(1.5 * options.io_threads)
+    streaming = needs.gathered + needs.read_buffer * math.ceil(1.5 * options.io_threads)  # half as many read ahead
+    shared_room = total - needs.shared - working
+    if placement == "streamed":
+        working += streaming
     room, system_room = (each - needs.shared - working for each in (total, system))  # for experts and the context
-    reserved = max(least, min(reserved, int(RESERVED_SHARE * room)))
+    checkpoints = min(RESERVED_CHECKPOINTS * needs.checkpoint, int(CHECKPOINT_SHARE * room))
+    reserved = max(least, min(reserved + checkpoints, int(RESERVED_SHARE * room)))
     if placement == "mapped" or not needs.experts:
         in_memory = needs.experts
     elif options.cache is None:
@@ -163,9 +247,10 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
 
     spare = min(in_memory * CHUNK_SHARE, room - in_memory - reserved) if in_memory < needs.experts else 0
     chunk, chunk_bytes = _longer_chunk(needs, spare)
-    kv_tokens = (room - in_memory - chunk_bytes) // max(1, needs.per_token)
-    limits["the memory option" if is_capped else "the memory available"] = kv_tokens
-    reason, context = min(((name, limit) for name, limit in limits.items() if limit), key=lambda pair: pair[1])
+    reserved = min(reserved, room - in_memory - chunk_bytes)
+    workable = max(needs.smallest_cache, min(int(needs.experts * WORKABLE_SHARE), (shared_room - streaming) // 2))
+    may_trade = options.cache is None and options.experts != "mapped"
+    filled = max(in_memory + chunk_bytes, POOL_SHARE * (system_room - reserved))
     if not needs.experts:
         where = "The model is dense, with no experts to place"
     elif placement == "mapped":
@@ -177,14 +262,16 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         needs=needs,
         placement=placement,
         expert_bytes=in_memory,
-        working_bytes=working + chunk_bytes,
-        kv_tokens=kv_tokens,
-        context=context,
-        context_reason=reason,
         chunk=chunk,
-        exceeds_memory=needs.experts + in_memory > room,
+        room=shared_room,
+        least_experts=min(in_memory, workable) if may_trade else in_memory,
+        streaming_bytes=streaming,
+        reserved_bytes=reserved,
+        spared_bytes=max(0, int(room - reserved - filled)),
+        limits=tuple((limit or 2**31, name) for name, limit in limits.items()),
+        memory_reason=MEMORY_OPTION if is_capped else "the memory available",
+        exceeds_memory=needs.experts + in_memory > room and placement == "streamed",
         experts_summary=where,
-        summary=f"{where}, and the context is {context:,} tokens.",
         warning=warning,
     )
 

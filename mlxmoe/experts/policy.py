@@ -68,6 +68,9 @@ class SlotPolicy:
         self._held[layer][expert] = slot
         self._stale.add(layer)
 
+    def held(self) -> dict[ExpertId, int]:
+        return {(layer, expert): slot for layer, slots in enumerate(self._held) for expert, slot in slots.items()}
+
     def was_used(self, layer: int) -> None:
         self._stale.add(layer)
 

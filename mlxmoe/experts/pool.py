@@ -1,17 +1,18 @@
 """Slots for experts of one size, with one block of memory for each of an expert's tensors."""
 
 import math
-import mmap
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import islice, product
 
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe import machine
+from mlxmoe import machine, pages
 from mlxmoe.experts.layers import Layer, by_product, joined_shape
-from mlxmoe.experts.policy import SlotPolicy, Usage
+from mlxmoe.experts.policy import ExpertId, SlotPolicy, Usage
 from mlxmoe.formats.checkpoint import Matrix
-from mlxmoe.formats.direct_io import LONGEST_READ, Piece, from_first_page
+from mlxmoe.formats.direct_io import LONGEST_READ, Piece
 from mlxmoe.formats.files import prefer_large_pages
 from mlxmoe.formats.tensors import Region
 from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type
@@ -28,21 +29,35 @@ class _Slots:
 
     array: mx.array
 
-    def __init__(self, dtype: str, shape: Shape, block: int, is_dense: bool) -> None:
-        self._type, self._shape = numpy_type(dtype), shape[1:]
+    def __init__(self, dtype: str, shape: Shape, most: int, block: int, is_dense: bool) -> None:
+        """It has no slots until it is resized, to at most `most`."""
+        self._dtype, self._type, self._shape = dtype, numpy_type(dtype), shape
         self._block, self._is_dense = block, is_dense
-        size = itemsize(dtype) * math.prod(self._shape)
-        if is_dense:  # what Metal's kernels take uncopied
-            self.array, view = allocate(shape, dtype)
-            self._bytes = view.reshape(shape[0], -1).view(np.uint8)
-        else:
-            total = shape[0] * _padded(size, block)
-            memory = mmap.mmap(-1, total + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-            prefer_large_pages(memory)
-            self._bytes = from_first_page(np.frombuffer(memory, np.uint8))[:total].reshape(shape[0], -1)
-        self._is_aligned = self._bytes.ctypes.data % block == self._bytes.shape[1] % block == 0
+        size = itemsize(dtype) * math.prod(shape)
+        self._bytes: Host = np.empty((0, size if is_dense else _padded(size, block)), np.uint8)
+        if not is_dense:
+            self._memory = pages.reserve(most * self._bytes.shape[1])
         # An uncached read takes whole blocks, so a tensor starts as far into its slot as it did into its block.
-        self.starts = [0] * shape[0]
+        self.starts: list[int] = []
+
+    def move(self, source: int, target: int) -> None:
+        self._bytes[target], self.starts[target] = self._bytes[source], self.starts[source]
+
+    def resize(self, count: int) -> None:
+        """The first slots keep what they hold."""
+        old, width = self._bytes, self._bytes.shape[1]
+        if self._is_dense:  # what Metal's kernels take uncopied
+            self.array, view = allocate((count, *self._shape), self._dtype)
+            self._bytes = view.reshape(count, -1).view(np.uint8)
+            self._bytes[: len(old)] = old[:count]
+            del old
+            mx.clear_cache()
+        else:
+            pages.release(self._memory, count * width, len(self._memory))
+            prefer_large_pages(self._memory)
+            self._bytes = np.ndarray((count, width), np.uint8, self._memory)
+        self._is_aligned = self._bytes.ctypes.data % self._block == width % self._block == 0
+        self.starts = (self.starts + [0] * count)[:count]
 
     def __getitem__(self, slot: int) -> Host:
         return np.ndarray(self._shape, self._type, self._bytes[slot], self.starts[slot])
@@ -83,10 +98,8 @@ class _Slots:
 class SlotWeights:
     """One product's share of every slot: a projection, or gate and up with their rows joined."""
 
-    def __init__(self, like: Sequence[Matrix], slots: int, block: int, is_dense: bool) -> None:
-        self.encoding, self.shape = like[0].encoding, (slots, *joined_shape(like)[1:])
-        parts = self.encoding.parts((slots * len(like), *like[0].shape[1:])).items()
-        self._parts = {name: _Slots(dtype, shape, block, is_dense) for name, (dtype, shape) in parts}
+    def __init__(self, like: Sequence[Matrix], slots: int, parts: Mapping[str, _Slots], is_dense: bool) -> None:
+        self.encoding, self.shape, self._parts = like[0].encoding, (slots, *joined_shape(like)[1:]), parts
         self._on_move: Callable[[int, Mapping[str, Host]], None] | None = None
         shapes = self.encoding.parts(self.shape) if is_dense else {}
         self._arrays = {name: self._parts[name].array.reshape(shape) for name, (_, shape) in shapes.items()}
@@ -115,11 +128,44 @@ class SlotWeights:
 
 
 class Pool:
-    def __init__(self, layers: Sequence[Layer], slots: int, usage: Usage, block: int, is_dense: bool) -> None:
-        self.slots, self.expert_size, self._is_dense = slots, expert_size(layers[0]), is_dense
-        self.holds_all = slots == _expert_count(layers)
-        self.projections = [SlotWeights(like, slots, block, is_dense) for like in by_product(layers[0], is_dense)]
-        self.policy = SlotPolicy(slots, usage)
+    def __init__(self, layers: Sequence[Layer], most: int, usage: Usage, block: int, is_dense: bool) -> None:
+        """It has no slots until it is resized, to at most `most`."""
+        self.most, self.expert_size, self._experts = most, expert_size(layers[0]), _expert_count(layers)
+        self._usage, self._is_dense, self._products = usage, is_dense, by_product(layers[0], is_dense)
+        self._parts = [
+            {
+                name: _Slots(dtype, shape[1:], most * len(like), block, is_dense)
+                for name, (dtype, shape) in like[0].encoding.parts((1, *like[0].shape[1:])).items()
+            }
+            for like in self._products
+        ]
+        self.slots, self.policy = 0, SlotPolicy(0, usage)
+        self.projections: list[SlotWeights] = []
+
+    @property
+    def holds_all(self) -> bool:
+        return self.slots == self._experts
+
+    def resize(self, slots: int) -> dict[ExpertId, int]:
+        """Returns the slots of the experts that stay, the hottest. No read or kernel may be using the pool."""
+        held = self.policy.held()
+        kept = {expert: held[expert] for expert in self._usage.hottest() if expert in held}
+        kept = dict(islice(kept.items(), slots))
+        empty = sorted(set(range(slots)) - set(kept.values()), reverse=True)
+        moves = {slot: empty.pop() for slot in kept.values() if slot >= slots}
+        self.projections = []
+        for like, parts in zip(self._products, self._parts, strict=True):
+            for part in parts.values():
+                for (source, target), member in product(moves.items(), range(len(like))):
+                    part.move(source * len(like) + member, target * len(like) + member)
+                part.resize(slots * len(like))
+            self.projections.append(SlotWeights(like, slots, parts, self._is_dense))
+        kept = {expert: moves.get(slot, slot) for expert, slot in kept.items()}
+        self.slots, self.policy = slots, SlotPolicy(slots, self._usage)
+        self.policy.empty = empty
+        for expert, slot in kept.items():
+            self.policy.hold(*expert, slot)
+        return kept
 
     def pieces(self, layer: Layer, expert: int, slot: int) -> list[Piece]:
         """What to read, and where to, to put an expert in a slot."""
@@ -145,32 +191,36 @@ def smallest_budget(layers: Sequence[Layer]) -> int:
     return sum({kind_of(layer): expert_size(layer) for layer in layers}.values())
 
 
-def _most_slots(layer: Layer) -> int | None:
-    """Of a dense pool, in which each tensor is one of Metal's buffers."""
-    if (longest := machine.max_buffer_length()) is None:
-        return None
+def _slots_within(layer: Layer, nbytes: int) -> int:
+    """How many a dense pool has if its largest tensor takes this much."""
     products = by_product(layer, may_join=True)
     parts = (part for each in products for part in each[0].encoding.parts(joined_shape(each)[1:]).values())
-    return max(1, longest // max(itemsize(dtype) * math.prod(shape) for dtype, shape in parts))
+    return max(1, nbytes // max(itemsize(dtype) * math.prod(shape) for dtype, shape in parts))
 
 
-def make_pools(layers: Sequence[Layer], budget: int, usage: Usage, block: int, is_dense: bool) -> list[Pool]:
-    """Each layer's pool. Beyond its first slot, every kind of layer has the same share of its experts held."""
+def make_pools(
+    layers: Sequence[Layer], largest: int, spare: int, usage: Usage, block: int, is_dense: bool
+) -> list[Pool]:
+    """Each layer's pool, for budgets of up to `largest`. They have no slots yet.
+
+    Beyond its first slot, every kind of layer has the same share of its experts held.
+    Each tensor of a dense pool is one of Metal's buffers, and is copied to be resized. So that it fits in a buffer, and
+    in `spare` bytes, a large pool is divided among the layers.
+    """
     kinds: dict[Hashable, list[int]] = {}
     for number, layer in enumerate(layers):
         kinds.setdefault(kind_of(layer), []).append(number)
-    least = smallest_budget(layers)
-    most = sum(matrix.nbytes for layer in layers for matrix in layer)
+    least, most = smallest_budget(layers), sum(matrix.nbytes for layer in layers for matrix in layer)
+    longest = machine.max_buffer_length() or sys.maxsize
     pools: dict[int, Pool] = {}
     for numbers in kinds.values():
-        like = layers[numbers[0]]
-        slots = experts = _expert_count([layers[number] for number in numbers])
-        if budget < most:
-            slots = 1 + (experts - 1) * (budget - least) // (most - least)
+        like, experts = layers[numbers[0]], _expert_count([layers[number] for number in numbers])
+        slots = experts
+        if largest < most:
+            slots = 1 + (experts - 1) * (largest - least) // (most - least)
             slots = max(1, slots * expert_size(like) // expert_size(like, 1 if is_dense else block))
-        # Slots that one buffer could not hold become several pools, which the layers take in turn.
-        limit = (_most_slots(like) if is_dense else None) or slots
-        count = math.ceil(len(numbers) / max(1, limit * len(numbers) // slots))
+        aim, limit = (_slots_within(like, size) if is_dense else slots for size in (min(spare, longest), longest))
+        count = math.ceil(len(numbers) / max(1, aim * len(numbers) // slots))
         for sharing in (numbers[first::count] for first in range(count)):
             members = [layers[number] for number in sharing]
             own = min(limit, max(1, slots * _expert_count(members) // experts))

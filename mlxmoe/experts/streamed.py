@@ -39,9 +39,8 @@ class StreamedStore:
         self.cache, self._usage, self._activity, self._context = cache, usage, activity, context
         self._is_lazy, self._prefetcher, self._awake = is_lazy, Prefetcher(), KeepAwake()
         self.configure(options)
-        self._windows = list(map(_window, cache.pools))
-        # Layers stop reading back only once they are whole, so a GPU gains from filling a pool that has the room.
-        self._fills_up = is_lazy and options.prefetch and all(pool.holds_all for pool in cache.pools)
+        self._windows: list[int] = []
+        self._fills_up = False
         self._guesses: dict[int, list[Load]] = {}  # by layer
         self._pending: list[mx.array] = []  # results whose graphs may still read slots
 
@@ -49,6 +48,17 @@ class StreamedStore:
         self._early_submit, self._prefetches = options.early_submit, options.prefetch
         self._keeps_awake = options.keep_awake and self._is_lazy and machine.has_gpu()
         self._awake.stop()
+
+    def resize(self, share: float) -> None:
+        """To this share of its largest size. Its weights are then new objects, so make the kernels again."""
+        mx.eval(self._pending)
+        self._pending.clear()
+        self._guesses.clear()
+        self.cache.resize(share)
+        pools = self.cache.pools
+        self._windows = [_window(pool, sum(each.slots for each in set(pools))) for pool in pools]
+        # Layers stop reading back only once they are whole, so a GPU gains from filling a pool that has the room.
+        self._fills_up = self._is_lazy and self._prefetches and all(pool.holds_all for pool in pools)
 
     @property
     def reads_back(self) -> bool:
@@ -201,8 +211,8 @@ class StreamedStore:
         self._guesses.clear()
 
 
-def _window(pool: Pool) -> int:
-    share = pool.slots if pool.holds_all else int(pool.slots * WINDOW_SHARE)
+def _window(pool: Pool, all_slots: int) -> int:
+    share = pool.slots if pool.holds_all else min(int(all_slots * WINDOW_SHARE), pool.slots // 2)
     return min(pool.slots, max(LEAST_WINDOW, min(share, WINDOW_BYTES // pool.expert_size)))
 
 

@@ -14,7 +14,7 @@ from mlxmoe.kv.quantized import QuantizedCache
 
 SNAPSHOTS = 2
 GROWTH_STEP = 256  # tokens that a cache takes room for at once
-PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, so a length is all their history
+PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, along axis 2, so a length is all their history
 
 
 def leaves(caches: Sequence[Any]) -> Iterator[Any]:
@@ -49,10 +49,16 @@ class Cache:
         self.tokens: list[int] = []
         self.nbytes = 0
         self.is_intact = True
-        self.settled = 0  # how many of its tokens the same conversation's next prompt will begin with
-        self.snapshot_at = -1
         self._leaves = list(leaves(layers))
-        self.needs_snapshots = any(type(cache) not in PLAIN for cache in self._leaves)
+        self.plain = [cache for cache in self._leaves if type(cache) in PLAIN]
+        self.stateful = [cache for cache in self._leaves if type(cache) not in PLAIN]
+        # Of a reply's cache, which the prefix cache will keep.
+        self.keep_until: float = 0  # tokens
+        self.settled = 0  # how many the same conversation's next prompt will begin with
+        self.planned: dict[int, float] = {}  # checkpoints to come, each with its likelihood
+        self.checkpoint: Any = None  # the prefix cache's entry for the last one
+        self.saved_at = 0  # the last one on disk
+        self.label: str | None = None  # for its files
         self._snapshots: list[Mark] = []
         self._empty = self.mark()
 
@@ -72,6 +78,7 @@ class Cache:
                 excess = cache.keys.shape[2] - cache.max_size
                 cache.keys, cache.values = (mx.contiguous(cache._trim(excess, x)) for x in (cache.keys, cache.values))
                 cache._idx = cache.max_size
+                mx.eval(cache.keys, cache.values)
 
     def compact(self) -> None:
         """A recurrent state that was last written in a batch is a view, which keeps every other sequence's alive."""
@@ -79,6 +86,13 @@ class Cache:
             if type(cache) is ArraysCache:
                 cache.cache = [None if state is None else mx.contiguous(state) for state in cache.cache]
                 mx.eval(cache.cache)
+
+    def discard(self) -> None:
+        """Let go of the arrays, for good."""
+        self.return_to(self._empty)
+        for cache in self.plain:
+            vars(cache).clear()
+        self._leaves, self.nbytes, self.is_intact = [], 0, False
 
     def copy(self) -> "Cache":
         return copy.deepcopy(self)
@@ -102,15 +116,6 @@ class Cache:
         self.compact()
         others = [mark for mark in self._snapshots if mark.length < len(self.tokens)]
         self._snapshots = [*others, self.mark()][-SNAPSHOTS:]
-
-    def settle_at(self, settled: int, prompt_length: int) -> None:
-        """The next prompt will part from this one there, so that is where a snapshot is worth taking."""
-        self.settled, self.snapshot_at = settled, min(settled, prompt_length - 1) if self.needs_snapshots else -1
-        self.snapshot_if_settled()
-
-    def snapshot_if_settled(self) -> None:
-        if len(self) == self.snapshot_at:
-            self.snapshot()
 
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.

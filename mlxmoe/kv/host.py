@@ -14,7 +14,7 @@ class HostCache:
     state = ()
 
     def __init__(self, layers: int, heads: int, channels: int, dtype: str) -> None:
-        self.offset = self.nbytes = 0
+        self.offset = 0
         # [keys and values, head, token, channel]
         self.layers = [np.empty((2, heads, 0, channels), numpy_type(dtype))] * layers
 
@@ -28,7 +28,10 @@ class HostCache:
             new = np.empty((*old.shape[:2], room, old.shape[3]), old.dtype)
             new[..., : self.offset, :] = old[..., : self.offset, :]
             self.layers[number] = new
-        self.nbytes = sum(layer.nbytes for layer in self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layers[0].nbytes * len(self.layers)
 
     def is_trimmable(self) -> bool:
         return True

@@ -18,16 +18,15 @@ from mlxmoe.patches import override
 
 class CompiledBlocks:
     def __init__(
-        self, model: nn.Module, activity: Activity, is_on: Callable[[], bool], may_trace_experts: bool
+        self, model: nn.Module, activity: Activity, is_on: Callable[[], bool], may_trace_experts: Callable[[], bool]
     ) -> None:
         self._is_on, self._activity, self._may_trace_experts = is_on, activity, may_trace_experts
         self._compiled: dict[int, Callable[..., Any]] = {}  # by block
         for block in _stateless_blocks(model):
             self._take_over(block)
 
-    def stop_tracing_experts(self) -> None:
-        """Streamed ones wait for the disk in mid-block. The graphs go too, as they hold the mapped weights."""
-        self._may_trace_experts = False
+    def forget(self) -> None:
+        """The graphs hold the weights that they were traced with."""
         self._compiled.clear()
 
     def _take_over(self, block: nn.Module) -> None:
@@ -44,7 +43,7 @@ class CompiledBlocks:
             return result, routing.experts
 
         def call(_: nn.Module, *inputs: Any, **keywords: Any) -> Any:
-            may_trace = self._is_on() and (not has_experts or (self._may_trace_experts and not is_in_lockstep()))
+            may_trace = self._is_on() and (not has_experts or (self._may_trace_experts() and not is_in_lockstep()))
             if not may_trace or keywords or not all([isinstance(each, mx.array) for each in inputs]):  # noqa: C419
                 return original(block, *inputs, **keywords)
             if key not in self._compiled:

@@ -152,6 +152,7 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
         kv_per_token=anatomy.kv_per_token,
         trained_context=trained_context(checkpoint.config),
         working_per_token=per_token + anatomy.window_per_token,
+        checkpoint=anatomy.fixed_state - CHUNK * anatomy.window_per_token,
         # On a CPU only the fused layers give the same bits in any chunk, and placement must not change one.
         longest_chunk=LONGEST_CHUNK if anatomy.is_fused or on_gpu else CHUNK,
         on_gpu=on_gpu,

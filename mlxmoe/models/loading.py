@@ -15,10 +15,12 @@ from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import attend_by_sequence
+from mlxmoe.kv.checkpoints import allow_checkpoints
 from mlxmoe.kv.quantized import quantized
 from mlxmoe.models.build import build_model
 from mlxmoe.models.compiled import CompiledBlocks
 from mlxmoe.models.decoder import LibraryDecoder
+from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.footprint import Anatomy, activation_type, examine, measure
 from mlxmoe.models.tuning import Choices, Tuning
 from mlxmoe.options import LoadOptions
@@ -123,13 +125,17 @@ class LoadedModel:
         if watch:
             watch(model)
         elif backend.is_lazy:
-            is_mapped_here = self.experts is manager and not manager.is_streamed
-            blocks = CompiledBlocks(model, manager.activity, self._may_compile, is_mapped_here)
-            manager.when_store_closes(blocks.stop_tracing_experts)
+            blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._are_experts_mapped_here)
+            manager.on_store_change = blocks.forget
+        allow_checkpoints(model, lambda module: isinstance(module, ExpertLayer))
         return LibraryDecoder(model, anatomy.batch_obstacle, report)
 
     def _may_compile(self) -> bool:
         return self.options.compile and self.context.is_decoding
+
+    def _are_experts_mapped_here(self) -> bool:
+        """Others are waited for in mid-block, which a compiled graph cannot do."""
+        return self.experts is self.manager and not self.manager.is_streamed
 
     def make_cache(self) -> list[Any]:
         caches, bits = self.decoder.make_cache(), self.options.kv_bits

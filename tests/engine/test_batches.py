@@ -1,5 +1,4 @@
 import threading
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +14,7 @@ from mlxmoe.kv.cache import leaves
 from tests.support import tiny
 from tests.support.families import DENSE, MAIN, OTHERS
 from tests.support.passes import prefills, record_passes, steps
+from tests.support.prefixes import forget_all, kept_prefixes, limit_caches
 from tests.support.running import BACKENDS, every_backend, refuses, smallest_cache
 
 # Shorter and longer than the tiny sliding windows, and ending at different times.
@@ -116,7 +116,7 @@ def test_a_kept_prefix_does_not_hold_the_batchs_recurrent_state(tmp_path):
             together(model, [{"prompt": [7 + n, 9], "max_tokens": 3, "min_tokens": 3} for n in range(count)])
             model._thread.call(mx.synchronize)
             held.append(mx.get_active_memory() - before)
-    assert held[1] < 1.5 * held[0]
+    assert max(held) < model._runner.plan.needs.checkpoint
 
 
 @every_backend
@@ -179,6 +179,7 @@ def test_a_long_prefill_stalls_neither_a_reply_nor_a_short_prompt(model, passes)
     entries = [{"prompt": [7], "max_tokens": 90, "min_tokens": 90}, long, short]
     expected = tokens(alone(model, entry) for entry in entries)
     passes.clear()
+    forget_all(model)
     assert tokens(together(model, entries)) == expected
     slices = [place for place, each in enumerate(passes) if sum(each.added) == 128]
     assert len(slices) == 10
@@ -206,13 +207,16 @@ def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
         expected = tokens(together(model, entries))
         assert max(map(len, steps(passes))) == 3
         experts = model._runner.model.manager
-        experts.plan = replace(experts.plan, kv_tokens=1400)
-        passes = record_passes(monkeypatch, lambda: held.append(model.stats().kv_bytes))
+        limit_caches(model, 1400)
+        scheduler, preempted = model._engine.scheduler, []
+        preempt = scheduler._preempt
+        monkeypatch.setattr(scheduler, "_preempt", lambda sequence: preempted.append(preempt(sequence)))
+        passes = record_passes(monkeypatch, lambda: held.append(model._runner.kv.bytes_held()))
         replies = together(model, entries)
     assert tokens(replies) == expected
     assert max(map(len, steps(passes))) == 2
     assert max(held) <= 1400 * experts.plan.needs.kv_per_token * 1.1
-    assert sum(map(sum, prefills(passes))) > 700  # one gave way, and was computed again
+    assert preempted
 
 
 @every_backend
@@ -228,9 +232,9 @@ def test_several_conversations_keep_their_prefixes(tmp_path, family, backend):
         firsts = [alone(model, {"prompt": chats[0], "max_tokens": 6})]
         firsts += together(model, [{"prompt": chat, "max_tokens": 6} for chat in chats[1:]])
         seconds = [alone(model, {"prompt": chat, "max_tokens": 6}) for chat in later]
-        assert len(model._runner.kv.prefixes.caches) == 3
+        assert len(kept_prefixes(model)) == 3
     assert tokens(seconds) == tokens(expected)
-    assert (firsts[1].stats.cached_tokens > 100) == (family == "olmoe")  # a recurrent state cannot be cut
+    assert firsts[1].stats.cached_tokens > 100
     for first, second in zip(firsts, seconds, strict=True):
         assert second.stats.cached_tokens >= first.stats.prompt_tokens - 1
 

@@ -4,6 +4,7 @@ import pytest
 
 import mlxmoe
 from tests.support import tiny
+from tests.support.prefixes import forget_all
 from tests.support.running import every_backend, needs_native
 
 # Plain, sliding, recurrent, chunked and listed caches.
@@ -18,7 +19,7 @@ def reply(model, prompt, **options):
 
 
 def fresh_reply(model, prompt, **options):
-    reply(model, [300])
+    forget_all(model)
     tokens, stats = reply(model, prompt, **options)
     assert stats.cached_tokens == 0
     return tokens

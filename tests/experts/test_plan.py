@@ -1,4 +1,6 @@
 import random
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +24,8 @@ NEEDS = Footprint(
 
 
 def total_bytes(plan):
-    return plan.fixed_bytes + plan.needs.per_token * plan.context
+    """With the context full."""
+    return plan.traded(plan.context).fixed_bytes + plan.needs.per_token * plan.context
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,35 @@ def test_a_plan_never_exceeds_the_memory_or_the_cache():
         assert plan.context <= plan.kv_tokens
         assert options.context is None or plan.context == min(options.context, 131072)
     assert planned > 200
+
+
+def test_every_trade_fits_and_leaves_a_workable_cache():
+    rng = random.Random(1)
+    for _ in range(300):
+        available = rng.randrange(4 * GB, 40 * GB)
+        rest = make_plan(replace(NEEDS, read_buffer=4 << 20), LoadOptions(), Memory(available))
+        plan = rest.traded(tokens := rng.randrange(rest.kv_tokens + 1))
+        assert plan.fixed_bytes + tokens * NEEDS.per_token <= 0.9 * available
+        assert (plan is rest) == (tokens <= rest.free_tokens)
+        assert plan.expert_bytes >= min(NEEDS.experts / 8, 0.45 * rest.room)
+        assert plan.context == rest.context
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "2GB"}, {"cache": "20GB"}, {"experts": "streamed"}])
+def test_more_memory_never_gives_less_context(options):
+    needs, contexts = replace(NEEDS, trained_context=10**7, gathered=GB // 4, read_buffer=4 << 20, checkpoint=10**7), []
+    for memory in range(3 * GB, 40 * GB, GB // 20):
+        with suppress(mlxmoe.Error):
+            contexts.append(make_plan(needs, LoadOptions(memory=memory, **options), Memory(32 * GB)).context)
+    assert contexts == sorted(contexts)
+    assert contexts[-1] > 50_000
+
+
+@pytest.mark.parametrize("options", [{"cache": "8GB"}, {"experts": "mapped"}])
+def test_a_chosen_cache_or_placement_is_never_traded(options):
+    rest = make_plan(NEEDS, LoadOptions(**options), Memory(26 * GB))
+    plan = rest.traded(rest.kv_tokens)
+    assert (plan.placement, plan.expert_bytes) == (rest.placement, rest.expert_bytes)
 
 
 def test_the_memory_option_covers_the_whole_process():

@@ -74,6 +74,11 @@ def test_a_17_gb_model_is_mapped_beside_8_gb_of_other_programs(mac, qwen3_30b, m
     assert found.context_limit >= 8192
 
 
+@pytest.mark.parametrize("memory", ["10GB", "20GB", "21GB"])
+def test_a_30b_model_has_a_long_context_in_little_memory(mac, qwen3_30b, memory):
+    assert mlxmoe.describe(qwen3_30b, memory=memory).context_limit >= 32768
+
+
 def test_the_user_may_insist_on_mapping_whatever_fits_the_working_set(mac, qwen3_30b):
     mac.held = 20 * GB
     assert mlxmoe.describe(qwen3_30b).placement == "streamed"
@@ -197,7 +202,12 @@ def test_freed_buffers_stay_within_the_plan(mac, tmp_path, monkeypatch):
             model.forward((tiny.IDS * 30)[:length], model.new_cache())
         mx.eval(mx.ones(1 << 10))  # MLX trims them as it allocates
         plan = model._runner.plan
-        assert 0 < mx.get_cache_memory() <= plan.needs.freed_buffers + 4096 < plan.working_bytes
+        assert (
+            0
+            < mx.get_cache_memory()
+            <= plan.needs.freed_buffers + 4096
+            < plan.fixed_bytes - plan.needs.shared - plan.expert_bytes
+        )
 
 
 @pytest.mark.parametrize(("slots", "most"), [(4 * EXPERTS, 20), (4 * EXPERTS, 3), (20, 19), (20, 6)])

@@ -116,7 +116,7 @@ def test_a_chunk_always_fits_in_the_plan():
         plan = make_plan(needs, LoadOptions(), Memory(available))
         position = rng.randrange(plan.context - 64)
         held = rng.randrange(position, plan.kv_tokens - 63)
-        plan = plan.with_loan(position, held * needs.kv_per_token, plan.context - position)
+        plan = plan.traded(held + 64).with_loan(position, held * needs.kv_per_token, plan.context - position)
         chunks.add(chunk := plan.next_chunk(position, held * needs.kv_per_token))
         fixed = needs.shared + plan.expert_bytes + needs.working + max(0, chunk - CHUNK) * needs.working_per_token
         scores = needs.score_bytes * chunk * (position + chunk)

@@ -85,7 +85,7 @@ OTHERS = {
     "glm4_moe_lite": MLA,
     "glm_moe_dsa": SPARSE_MLA | dict(rope_parameters=dict(rope_theta=5000.0, rope_type="default")),
     "granitemoehybrid": GRANITE | dict(
-        layer_types=["mamba", "attention"], shared_intermediate_size=64, mamba_n_heads=4, mamba_d_head=16,
+        layer_types=["mamba", "attention"], shared_intermediate_size=64, mamba_n_heads=8, mamba_d_head=16,
         mamba_proj_bias=False, mamba_d_state=32, mamba_d_conv=4, mamba_n_groups=1, mamba_conv_bias=True,
     ),
     "hunyuan": dict(

@@ -1,0 +1,79 @@
+"""Parts of layers' caches as plain bytes, which any thread may read, and which take no memory of MLX's."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxmoe import pages
+from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type, type_name
+
+Array = mx.array | Host
+Layout = list[tuple[str, Sequence[int], bool]]  # each array's type and shape, and whether it is MLX's
+
+ALIGNMENT = 64  # bytes
+
+
+def flatten(value: Any, arrays: list[Array]) -> Any:
+    """The value as JSON. Its arrays are appended to `arrays`, and named by their place there."""
+    if isinstance(value, mx.array | np.ndarray):
+        arrays.append(value)
+        return {"array": len(arrays) - 1}
+    if isinstance(value, dict):
+        return {"dict": {name: flatten(each, arrays) for name, each in value.items()}}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [flatten(each, arrays) for each in value]}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"a cache cannot be kept if it holds a {type(value).__name__}")
+
+
+def unflatten(tree: Any, arrays: Sequence[Array]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, value),) = tree.items()
+    if kind == "dict":
+        return {name: unflatten(each, arrays) for name, each in value.items()}
+    if kind == "array":
+        return arrays[value]
+    return (list if kind == "list" else tuple)(unflatten(each, arrays) for each in value)
+
+
+def layout_of(arrays: Sequence[Array]) -> Layout:
+    return [(type_name(array.dtype), array.shape, isinstance(array, mx.array)) for array in arrays]  # type: ignore[arg-type]
+
+
+def offsets_of(layout: Layout) -> list[int]:
+    """Where each array starts, and then where the last one ends."""
+    sizes = (itemsize(dtype) * math.prod(shape) for dtype, shape, _ in layout)
+    return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
+
+
+def new_array(dtype: str, shape: Sequence[int], is_mlx: bool) -> tuple[Array, Host]:
+    """An array, and a view through which it can be filled."""
+    return allocate(tuple(shape), dtype) if is_mlx else (host := np.empty(shape, dtype), host)
+
+
+class Blob:
+    """Arrays, one after another, and the `tree` that says whose they are."""
+
+    def __init__(self, tree: Any, layout: Layout) -> None:
+        self.tree, self.layout, self._offsets = tree, layout, offsets_of(layout)
+        self.nbytes = self._offsets[-1]
+        self.memory = pages.reserve(self.nbytes)
+        with suppress(AttributeError, OSError):  # many are filled side by side, and each would take a large page early
+            self.memory.madvise(mmap.MADV_NOHUGEPAGE)
+
+    def __getitem__(self, number: int) -> Host:
+        dtype, shape, _ = self.layout[number]
+        return np.ndarray(shape, numpy_type(dtype), self.memory, self._offsets[number])
+
+    def release_through(self, number: int) -> None:
+        """Give back the memory of the arrays up to this one."""
+        start = self._offsets[number]
+        pages.release(self.memory, start - start % mmap.PAGESIZE, self._offsets[number + 1])

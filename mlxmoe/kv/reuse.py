@@ -1,0 +1,160 @@
+"""Fills a new cache from the prefixes in memory and on disk, and keeps what a cache has computed."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mlxmoe.kv import checkpoints
+from mlxmoe.kv.blob import Blob
+from mlxmoe.kv.blocks import blocks_from, fill_from
+from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.disk import DiskCache
+from mlxmoe.kv.keys import BLOCK, Key, checkpoint_key, closest, keys_of
+from mlxmoe.kv.prefix_cache import FREE_TOKENS, Entry, PrefixCache
+
+DISK_RATE = 500e6  # bytes a second: well below an SSD's, as writing wears it
+LEAST_SECONDS = 1e-4  # for a token; below this, all is so quick that the timing is noise
+LEAST_SAVED = 64  # tokens of a prefix that is worth a file
+
+
+class Match(NamedTuple):
+    blocks: list[Key]
+    checkpoint: Key | None
+    length: int  # tokens that these give
+    shared: int  # tokens that the prompt shares with an earlier one
+
+    @property
+    def keys(self) -> list[Key]:
+        return [*self.blocks, self.checkpoint] if self.checkpoint else self.blocks
+
+
+class PrefixStore:
+    def __init__(self, needs_checkpoints: bool, on_disk: DiskCache | None, conversations: int | None) -> None:
+        self._needs_checkpoints, self._conversations = needs_checkpoints, conversations
+        self.memory, self.disk = PrefixCache(needs_checkpoints), on_disk
+        self._seconds_a_token = 0.01  # of prefill; a slow machine's, until it has been timed
+
+    def match(self, tokens: Sequence[int], may_read: bool = True) -> Match:
+        """The longest prefix of these tokens that is kept."""
+        on_disk = self.disk if may_read else None
+        path: list[tuple[Key, Key]] = []  # each block, and as much of it as is shared
+        for wanted in keys_of(tokens):
+            here = [wanted] if wanted in self.memory.entries else self.memory.under(wanted.parent)
+            count, block = closest(wanted, here)
+            if on_disk and count < wanted.count:
+                more, other = closest(wanted, on_disk.blocks_beside(wanted))
+                count, block = (more, other) if more > count else (count, block)
+            if count:
+                path.append((block, wanted.checkpoint_after(count)))
+            if count < BLOCK:
+                break
+        blocks, shared = [block for block, _ in path], path[-1][1].end if path else 0
+        if not self._needs_checkpoints:
+            return Match(blocks, None, shared, shared)
+        for number, (_, part) in reversed(list(enumerate(path))):
+            beside = self.memory.under(part.parent)
+            found = [key for key in beside if key.is_checkpoint and part.tokens.startswith(key.tokens)]
+            if found := found + (on_disk.checkpoints_within(part) if on_disk else []):
+                return Match(blocks[: number + 1], max(found), max(found).end, shared)
+        return Match([], None, 0, shared)
+
+    def use(self, match: Match) -> None:
+        """So that it is the last to be evicted."""
+        self.memory.use(match.blocks, is_reuse=True)
+        if match.checkpoint in self.memory.entries:
+            self.memory.entries[match.checkpoint].likelihood = checkpoints.LIKELY
+
+    def fetch(self, tokens: Sequence[int]) -> tuple[Match, int]:
+        """Bring the match into memory. Also returns how many of its tokens that gained."""
+        in_memory = self.match(tokens, may_read=False)
+        # Reading a block is not worth the few tokens that all prompts begin with.
+        while self.disk and (match := self.match(tokens)).length >= in_memory.length + FREE_TOKENS:
+            if all(key in self.memory.entries or self._read(key) for key in match.keys):
+                return match, match.length - in_memory.length
+        return in_memory, 0
+
+    def _read(self, key: Key) -> bool:
+        assert self.disk
+        if blob := self.disk.read(key):
+            entry = self.memory.add(key, blob)
+            entry.likelihood = checkpoints.LIKELY if key.is_checkpoint else 1
+            self._save([entry], None)
+        return blob is not None
+
+    def restore(self, match: Match, tokens: Sequence[int], cache: Cache, may_copy: bool) -> None:
+        """From memory. Unless it may copy them, the blocks move into the cache, and come back when that is kept."""
+        blocks = [self.memory.entries[key] for key in match.blocks]
+        blobs = [block.blob for block in blocks]
+        spent = {block.blob: block for block in blocks if not may_copy and block.key.end <= match.shared}
+        for block in spent.values():
+            self.memory.remove(block)
+        fill_from(blobs, cache, match.length, len(tokens), spent)
+        if match.checkpoint:
+            cache.checkpoint = entry = self.memory.entries[match.checkpoint]
+            checkpoints.restore(entry.blob, cache)
+            entry.likelihood, cache.saved_at = checkpoints.LIKELY, match.length if entry.is_on_disk else 0
+        cache.tokens, cache.nbytes = list(tokens[: match.length]), cache.measure()
+
+    def add_checkpoint(self, cache: Cache, position: int, likelihood: float, take: Callable[[], Blob | None]) -> bool:
+        """Returns whether it could be taken."""
+        key = checkpoint_key(cache.tokens[:position])
+        if (entry := self.memory.entries.get(key)) is None:
+            if (blob := take()) is None:
+                return False
+            entry = self.memory.add(key, blob)
+            entry.earlier, entry.likelihood = cache.checkpoint, 0
+        cache.checkpoint, entry.likelihood = entry, max(entry.likelihood, likelihood)
+        if self._is_worth_saving(position, (position - cache.saved_at) * max(1, likelihood), entry.blob.nbytes):
+            self._save([entry], cache.label)
+            cache.saved_at = position
+        return True
+
+    def add_blocks(self, cache: Cache, length: int, is_last_use: bool) -> None:
+        """Those of the cache's first `length` tokens that are not kept yet."""
+        if not (keys := list(keys_of(cache.tokens[:length]))):
+            return
+        count, longer = closest(keys[-1], self.memory.under(keys[-1].parent))
+        keys[-1] = longer if count == keys[-1].count else keys[-1]
+        settled = checkpoint_key(cache.tokens[: max(1, cache.settled - 1)])
+        new = [key for key in keys if key not in self.memory.entries]
+        for key, blob in zip(new, blocks_from(cache, [(key.start, key.end) for key in new], is_last_use), strict=True):
+            for old in list(self.memory.under(key.parent)):
+                if not old.is_checkpoint and key.tokens.startswith(old.tokens):
+                    self.memory.remove(self.memory.entries[old])
+            self.memory.add(key, blob)
+        used = self.memory.use(keys, is_reuse=False)
+        nbytes = sum(self.memory.entries[key].blob.nbytes for key in keys)
+        if self._is_worth_saving(length, length, nbytes):
+            self._save([entry for entry in used if entry.is_on_disk or not entry.key.is_checkpoint], cache.label)
+        if self._conversations and is_last_use:
+            self.memory.entries[keys[-1]].settled = settled
+            self.memory.keep_at_most(self._conversations, keys)
+
+    def _is_worth_saving(self, position: int, tokens: float, nbytes: int) -> bool:
+        seconds = tokens * max(LEAST_SECONDS, self._seconds_a_token)
+        return self.disk is not None and position >= LEAST_SAVED and seconds > nbytes / DISK_RATE
+
+    def _save(self, entries: list[Entry], label: str | None) -> None:
+        now = time.time()
+        for entry in entries:
+            if self.disk:  # saves end in order, so the last says when the blob is free
+                entry.saving = self.disk.save(entry.key, entry.blob, label, now) or entry.saving
+
+    def note_speed(self, tokens: int, seconds: float) -> None:
+        """Of a prefill pass. A short one says little."""
+        if tokens >= FREE_TOKENS:
+            self._seconds_a_token += min(1, tokens / BLOCK) * (seconds / tokens - self._seconds_a_token)
+
+    def is_all_on_disk(self) -> bool:
+        """Apart from what is quick to compute."""
+        entries = self.memory.entries.values()
+        return all(each.is_on_disk or each.key.is_checkpoint or each.key.end < LEAST_SAVED for each in entries)
+
+    def clear(self) -> None:
+        """The memory only."""
+        self.memory = PrefixCache(self._needs_checkpoints)
+
+    def close(self) -> None:
+        if self.disk:
+            self.disk.close()
+        self.clear()

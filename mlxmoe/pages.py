@@ -1,0 +1,24 @@
+"""Memory straight from the system, which takes none until it is written, and can be given back in part."""
+
+import ctypes
+import mmap
+import os
+
+_MAP_FIXED = 0x10  # on macOS and Linux alike
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_mmap.restype = ctypes.c_void_p
+
+
+def reserve(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE)
+
+
+def release(memory: mmap.mmap, start: int, end: int) -> None:
+    """The whole pages between these offsets become unwritten again. `madvise` would not free them on macOS."""
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory, start))
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+        if _mmap(address, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
