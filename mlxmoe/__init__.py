@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mlxmoe.bench.recommendations import Recommendation, recommend
     from mlxmoe.files import decode_text
     from mlxmoe.formats.library import LocalModel, list_models
+    from mlxmoe.kv.labels import forget_prefixes
     from mlxmoe.model import Model
     from mlxmoe.models.description import Description
     from mlxmoe.options import check_options
@@ -43,6 +44,7 @@ __all__ = [
     "check_options",
     "decode_text",
     "describe",
+    "forget_prefixes",
     "generate",
     "list_models",
     "load",
@@ -62,10 +64,11 @@ _HOMES = {  # of those that are not in `api`
     "Stats": "stats",
     "check_options": "options",
     "decode_text": "files",
+    "forget_prefixes": "kv.labels",
     "list_models": "formats.library",
     "recommend": "bench.recommendations",
 }
-_WITHOUT_MLX_LM = ("files", "options", "progress", "stats")
+_WITHOUT_MLX_LM = ("files", "kv.labels", "options", "progress", "stats")
 
 
 def __getattr__(name: str) -> Any:
