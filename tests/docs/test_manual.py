@@ -23,7 +23,7 @@ from tests.support.serving import serving
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL_ID = re.compile(r'"(owner|ibm-granite|mlx-community)/[^"]+"')
-UNWRITTEN = ("prefixes.md", "tools.md", "agents.md")  # linked to already
+UNWRITTEN = ("tools.md",)  # linked to already
 QUICK_COMMANDS = ("generate", "recommend", "pull", "models", "rm", "info", "convert", "perplexity")
 
 
