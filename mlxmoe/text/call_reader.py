@@ -175,6 +175,8 @@ class CallReader:
         text = whole_literal(arguments if isinstance(arguments, str) else json.dumps(arguments))
         if not isinstance(name, str) or not text or text[0] != "{" or (self._is_unmarked and not stated):
             raise Malformed
+        if not name and stated and len(self._schemas) == 1 and not self._is_unmarked:
+            (name,) = self._schemas  # Granite often leaves it out. Among several tools, it would be a guess
         self._begin(name)
         self._give(text)
 

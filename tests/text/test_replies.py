@@ -123,6 +123,12 @@ def test_a_call_that_is_cut_short_never_looks_whole(family):
         assert all(found == arguments or isinstance(found, str) for _, found in calls), reply[:size]
 
 
+def test_a_call_without_a_name_is_to_the_only_tool():
+    reply = '<tool_call>[{"arguments": {"n": 1}, "label": "$var1"}]'
+    assert sorted_reply(form_of("granite3"), reply, tools=TOOLS[:1]) == ("", "", ADD)
+    assert sorted_reply(form_of("granite3"), reply, tools=TOOLS) == ("", reply, [])
+
+
 def test_calls_inside_reasoning_count_only_at_its_end():
     call, form = f"<tool_call>{CALL}</tool_call>", form_of("hermes")
     assert sorted_reply(form, f"<think>So.{call}\n{call}", tools=TOOLS) == ("So.", "", ADD * 2)
