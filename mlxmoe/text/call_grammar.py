@@ -13,6 +13,7 @@ from mlxmoe.text.schemas import Schema, alternatives
 PRELUDE = "ANY: /(?s:.*)/\nS: /[ \\n\\t]{1,24}/\n"
 JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}
 MOST_PROPERTIES = 63  # of one object outside JSON: a bit of llguidance's 64 says of each whether it has come
+MOST_EXPANDED = 8_000_000  # characters
 _DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d+)?(Z|[+-]\d\d:\d\d)"
 _FORMATS = {
     "date": _DATE,
@@ -43,6 +44,7 @@ class CallGrammar:
     def __init__(self, syntax: CallSyntax, schemas: Mapping[str, Schema]) -> None:
         self._syntax, self._lines, self._root = syntax, list[str](), Schema()
         self._rules: dict[tuple[str, ...], str] = {}  # those that a schema may come back to
+        self._size = 0
         self._arguments = {name: self._arguments_of(schema) for name, schema in schemas.items()}
         self._lead = markers(syntax.call.partition("$")[0])
         self._from_name = self._rule(either(map(self._call, schemas)))
@@ -56,7 +58,7 @@ class CallGrammar:
         more = f"(S? {calls})*" if many and not self._syntax.before and self._syntax.triggers and not header else ""
         return self._whole(f"S? {calls} {more}")
 
-    def optional(self, many: bool, may_be_unmarked: bool) -> str:
+    def optional(self, many: bool) -> str:
         """Any text, in which a call that is opened is valid."""
         syntax, rest, marked = self._syntax, self._rest(many), []
         for place, marker in enumerate(syntax.lead):
@@ -66,7 +68,7 @@ class CallGrammar:
                 marked.append(f"{trigger} {'S? ' + sequence(following) if following else ''} {self._from_name} {rest}")
         calls = self._rule(either(marked)) if marked else ""
         tail = f"{calls}* ANY?" if many and calls else f"({calls} | ANY?)" if calls else "ANY?"
-        unmarked = self._unmarked(many) if may_be_unmarked and "$object" in syntax.call else []
+        unmarked = self._unmarked(many) if "$object" in syntax.call else []
         return self._whole(either([tail, *unmarked]))
 
     def _unmarked(self, many: bool) -> list[str]:
@@ -156,6 +158,9 @@ class CallGrammar:
         if not is_root and '"$ref": "#' in text:
             text = as_json(schema | {"$defs": {"root": self._root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
         styled = as_json(json.loads(text) | {"x-guidance": JSON_STYLE})
+        self._size += len(styled)
+        if self._size > MOST_EXPANDED:
+            raise ValueError(f"with its references written out, it has over {MOST_EXPANDED:,} characters")
         return self._once(("json", styled), lambda: f"%json {styled}")
 
     def _members(self, schema: Schema) -> str:
@@ -266,9 +271,11 @@ class CallGrammar:
 
 def _anchored(pattern: str) -> str:
     """The regular expression that matches all of a text in which a schema's pattern is found."""
-    is_simple = "|" not in re.sub(r"\(.*\)|\[[^\]]*\]", "", pattern)
-    if not is_simple:
-        return "|".join(f"({_anchored(part)})" for part in re.split(r"\|(?![^(]*\)|[^\[]*\])", pattern))
+    depth = 0
+    for found in re.finditer(r"\\.|\[(\\.|[^\]])*\]|[()|]", pattern):
+        depth += {"(": 1, ")": -1}.get(found[0], 0)
+        if found[0] == "|" and not depth:
+            return f"{_anchored(pattern[: found.start()])}|{_anchored(pattern[found.end() :])}"
     start = "" if pattern.startswith("^") else "(?s:.*)"
     end = "" if pattern.endswith("$") and not pattern.endswith("\\$") else "(?s:.*)"
     return f"{start}(?:{pattern[not start : len(pattern) - (not end)]}){end}"

@@ -277,7 +277,7 @@ class CallReader:
 
 def _typed(text: str, kinds: set[str], found: list[Schema]) -> str:
     """A bare value as JSON. It is a string unless it reads as something else that its schema allows."""
-    if not text and "string" not in kinds:
+    if not text.strip() and "string" not in kinds:
         empty = {"array": "[]", "object": "{}", "null": "null"}
         return next((value for kind, value in empty.items() if kind in kinds), '""')
     literal = whole_literal(text)

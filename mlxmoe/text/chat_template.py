@@ -182,7 +182,7 @@ def reply_form(prompt: str, syntax: ReasoningSyntax | None) -> ReplyForm:
     if syntax and syntax.answer_opening and ending.endswith(syntax.answer_opening):
         return ReplyForm(syntax, start="answer")
     is_closed = syntax and not syntax.header_ends and ending.endswith(syntax.closing)
-    return ReplyForm(syntax, start="closed" if is_closed else "open")
+    return ReplyForm(syntax, start="closed" if is_closed else "open", is_on_new_line=prompt.endswith("\n"))
 
 
 def _continued(text: str, last: Message, form: ReplyForm) -> tuple[str, ReplyForm]:

@@ -20,7 +20,7 @@ from mlxmoe.text.call_grammar import JSON_STYLE, PRELUDE, CallGrammar, either, l
 from mlxmoe.text.call_syntax import GEMMA_QUOTE, CallSyntax, as_json, markers
 from mlxmoe.text.detokenizer import spell_all
 from mlxmoe.text.reply import ReplyForm
-from mlxmoe.text.schemas import Schema
+from mlxmoe.text.schemas import Schema, closed
 
 MOST_CHARACTERS = 1_000_000  # of a constraint, or of all the tools' schemas
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -100,12 +100,13 @@ def compile_stages(
         return tuple(bodies)
     end, *rest = markers(syntax.closing)
     closing = f"{sequence(rest)} S?" if rest else ""
-    # Spaces belong to the marker's own lexeme, since a token may hold both.
     thought = markers_stage(f"thought {closing or 'S?'}", *bodies, rules=f"thought[lazy]: ANY {literal(end)}")
     if form.start == "reasoning":
         return (thought,)
-    opened = markers_stage(f"S? {sequence(markers(syntax.opening))} S?", thought)
-    skipped = [] if syntax.answer_opening else [markers_stage(f"S? {literal(end)} S?", *bodies)]
+    # A space that is allowed for nothing would lead a model that only wanted to write prose into reasoning.
+    space = "S?" if syntax.header_ends else '"\\n"?' if syntax.opening == "<think>" and not form.is_on_new_line else ""
+    opened = markers_stage(f"{space} {sequence(markers(syntax.opening))} S?", thought)
+    skipped = [] if syntax.answer_opening else [markers_stage(f"{space} {literal(end)} S?", *bodies)]
     if syntax.header_ends:  # some templates leave it to the model to begin its first message
         skipped.append(markers_stage(sequence(rest), opened, *bodies))
     return (opened, *skipped, *bodies)
@@ -115,7 +116,7 @@ def _answer_grammar(name: str, given: Any) -> str:
     _check_size(name, given)
     try:
         if name == "json_schema":
-            return LLMatcher.grammar_from_json_schema(given, defaults=JSON_STYLE)  # type: ignore[arg-type]
+            return LLMatcher.grammar_from_json_schema(closed(given), defaults=JSON_STYLE)  # type: ignore[arg-type]
         if name == "choices":
             return f"start: CHOICE\nCHOICE: {either(map(literal, given))}"
         return grammar_from("regex" if name == "regex" else "grammar", given)
@@ -129,16 +130,19 @@ def _calls_grammar(options: GenerationOptions, form: ReplyForm, syntax: CallSynt
     is_named = options.tool_choice not in ("auto", "required")
     chosen = [function for function in functions if not is_named or function["name"] == options.tool_choice]
     schemas = {each["name"]: _enforced_schema(each, syntax, options.forces_call) for each in chosen}
-    grammar, many = CallGrammar(syntax, schemas), options.parallel_tool_calls and not is_named
+    try:
+        grammar, many = CallGrammar(syntax, schemas), options.parallel_tool_calls and not is_named
+    except ValueError as error:
+        raise OptionError(f"Cannot use the tools: {_cause(str(error))}") from None
     if not (options.forces_call or options.constrains_answer):
-        return grammar.optional(many, may_be_unmarked=True)
+        return grammar.optional(many)
     opened = form.reasoning.answer_opening if form.reasoning and form.start == "answer" else ""
     return grammar.forced(many, syntax.header.removeprefix(opened))
 
 
 def _enforced_schema(function: dict[str, Any], syntax: CallSyntax, is_forced: bool) -> Schema:
     """A tool that is not strict is held to its schema only if its call is forced, and only if that can be done."""
-    schema = function.get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}
+    schema = closed(function.get("parameters") or {"type": "object", "additionalProperties": False})
     if not (function.get("strict") or is_forced):
         return {}
     try:

@@ -28,6 +28,7 @@ class ReplyForm:
     # Where the prompt leaves off: before any reasoning, inside it, after it, or inside the answer.
     start: Literal["open", "reasoning", "closed", "answer"] = "open"
     begun: str = ""  # of that reasoning or answer, when a message is continued
+    is_on_new_line: bool = False
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What a JSON schema says of a value's type, in whichever way it says it."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -42,6 +43,36 @@ def item_of(found: list[Schema], place: int) -> Schema:
     return {"anyOf": [item(each) for each in found if each.get("type") == "array"] or [{}]}
 
 
+def closed(schema: Schema) -> Schema:
+    """A copy whose objects have only the properties that they name, unless they say otherwise.
+
+    A model that may add others can go on adding them. Where parts are combined, closing one could rule out the rest.
+    """
+    copy: Schema = json.loads(json.dumps(schema))
+    parts = [copy]
+    for part in parts:  # which grows
+        inner = [part.get("items"), part.get("additionalProperties")]
+        inner += [
+            each for key in ("properties", "$defs", "definitions") for each in _dictionary(part.get(key)).values()
+        ]
+        inner += [
+            each for key in ("anyOf", "oneOf", "prefixItems") if isinstance(part.get(key), list) for each in part[key]
+        ]
+        parts += [each for each in inner if isinstance(each, dict)]
+        if "allOf" in part or (part.keys() & {"anyOf", "oneOf", "$ref"} and part.keys() & {"properties", "required"}):
+            return schema
+    for part in parts:
+        named, required = _dictionary(part.get("properties")), part.get("required", [])
+        if (
+            named
+            and "minProperties" not in part
+            and isinstance(required, list)
+            and set(map(str, required)) <= set(named)
+        ):
+            part.setdefault("additionalProperties", False)
+    return copy
+
+
 def _dictionary(value: Any) -> Schema:
     return value if isinstance(value, dict) else {}
 
@@ -49,6 +80,7 @@ def _dictionary(value: Any) -> Schema:
 def _merged(schema: Any, root: Schema, steps: Iterator[int], depth: int) -> list[Schema]:
     if depth > MOST_DEPTH:
         raise ValueError
+    next(steps)
     own = {key: value for key, value in _dictionary(schema).items() if key not in ANNOTATIONS}
     groups = [own.pop(key) for key in ("anyOf", "oneOf") if key in own] + [[each] for each in own.pop("allOf", [])]
     if "$ref" in own:
@@ -89,4 +121,4 @@ def _by_type(schema: Schema) -> list[Schema]:
             if not kinds or kind in kinds or (kind == "number" and "integer" in kinds)
         ]
     kinds += ["null"] if kinds and schema.get("nullable") else []
-    return [schema | {"type": kind} for kind in kinds] or [schema]
+    return [schema | {"type": kind} for kind in kinds] or [{k: v for k, v in schema.items() if k != "type"}]

@@ -12,6 +12,7 @@ import mlxmoe
 from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import Completion
 from mlxmoe.text import call_syntax, reasoning
+from mlxmoe.text.chat_template import reply_form
 from mlxmoe.text.constraints import compile_stages
 from mlxmoe.text.prompts import Prompt
 from mlxmoe.text.reply import ReplyForm
@@ -118,6 +119,29 @@ def test_whatever_the_grammar_allows_is_a_valid_call(tokenizer, family):
                 MODELS[name].model_validate_json(json.dumps(arguments))
 
 
+class Tree(Closed):
+    name: str = Field(pattern=r"^(a|(b))\|$|^c$")
+    children: list["Tree"] = Field(max_length=1)
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3-coder", "deepseek-v4", "minimax-m3", "gemma4", "lfm2"])
+def test_a_schema_that_refers_to_itself_beside_a_tool_that_is_not_strict(tokenizer, family):
+    form = ReplyForm(None, call_syntax.SYNTAXES[family])
+    tree = {"type": "function", "function": {"name": "tree", "parameters": Tree.model_json_schema(), "strict": True}}
+    prompt, options = prompt_with(tokenizer, form, tools=[tree], tool_choice="tree")
+    for seed in range(5):
+        ((_, arguments),) = read(form, options, wander(prompt, tokenizer, seed))[2]
+        Tree.model_validate_json(json.dumps(arguments))
+    prompt, options = prompt_with(tokenizer, form, tools=[tree, tool("loose")])
+    text = form.calls.write([{"name": "loose", "arguments": {"any-key": "1 <b>\n", "n": 2}}])
+    assert refused_part(prompt, tokenizer, "So. " + text) is None
+
+
+def test_a_model_is_not_led_into_reasoning_by_a_space(tokenizer):
+    prompt, _ = prompt_with(tokenizer, reply_form("assistant\n", reasoning.SYNTAXES["think"]), choices=["a"])
+    assert [refused_part(prompt, tokenizer, text) for text in ("a", "\n", " ")] == [None, "\n", " "]
+
+
 def test_a_strict_call_is_valid_however_it_is_opened(tokenizer):
     form = ReplyForm(reasoning.SYNTAXES["think"], call_syntax.SYNTAXES["granite3"])
     prompt, _ = prompt_with(tokenizer, form, tools=[*STRICT, tool("loose", n={"type": "integer"})])
@@ -136,6 +160,20 @@ def test_a_strict_call_is_valid_however_it_is_opened(tokenizer):
             text = pattern % f'{{"name": "{name}", "arguments": {arguments}}}'
             assert (refused_part(prompt, tokenizer, text) is None) == fits, text
     assert refused_part(prompt, tokenizer, 'No call: {"name": "place"}') is None
+
+
+@pytest.mark.parametrize(
+    ("more", "fits"),
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["b"]}, True),
+        ({"allOf": [{"required": ["b"]}]}, True),
+    ],
+)
+def test_an_object_has_only_its_named_properties_unless_it_says_otherwise(tokenizer, more, fits):
+    prompt, _ = prompt_with(tokenizer, ReplyForm(), json_schema={"items": {"properties": {"a": {}}, **more}})
+    assert (refused_part(prompt, tokenizer, '[{"a": 1, "b": 2}]') is None) == fits
 
 
 def test_tools_and_a_schema_together(tokenizer):

@@ -123,6 +123,18 @@ def test_a_call_that_is_cut_short_never_looks_whole(family):
         assert all(found == arguments or isinstance(found, str) for _, found in calls), reply[:size]
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [{"type": []}, {"type": 5}, {"enum": 1}, {"$ref": "#/none"}, {"$ref": "#/properties/n"}, {"$ref": "#/0"}, 7],
+)
+def test_a_schema_that_is_not_valid_only_says_nothing_of_the_type(schema):
+    odd = tool("add", n=schema)
+    odd["function"]["parameters"] |= {str(n): {"anyOf": [{"$ref": f"#/{n + 1}"}] * 20} for n in range(12)} | {
+        "12": False
+    }
+    assert sorted_reply(form_of("glm"), "<tool_call>add<arg_key>n</arg_key><arg_value>1", tools=[odd]) == ("", "", ADD)
+
+
 def test_a_call_without_a_name_is_to_the_only_tool():
     reply = '<tool_call>[{"arguments": {"n": 1}, "label": "$var1"}]'
     assert sorted_reply(form_of("granite3"), reply, tools=TOOLS[:1]) == ("", "", ADD)
