@@ -12,6 +12,7 @@ import mlxmoe
 from mlxmoe.server.api_errors import log
 from mlxmoe.server.logprobs import spell
 from tests.support import tiny
+from tests.support.passes import prefills, record_passes
 from tests.support.running import every_backend
 from tests.support.scripted import write_scripted_model
 from tests.support.serving import CHAT, TEXT, said, serving
@@ -231,3 +232,24 @@ def test_an_unknown_parameter_is_ignored_with_one_warning(server, caplog, monkey
         reply = server.chat(max_tokens=5, user="me", extra_body={"prompt_format": "llama3"})
         assert reply.choices[0].message.content == expected
     assert caplog.messages == ["Ignoring the unknown parameter 'prompt_format'."]
+
+
+def test_choices_compute_their_prompt_once(server, monkeypatch):
+    passes = record_passes(monkeypatch)
+    usage = server.complete([12, 13] * 100, n=4, max_tokens=2).usage
+    assert (sum(map(sum, prefills(passes))), usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (
+        199,
+        200,
+        0,
+    )
+
+
+def test_replies_and_metrics_say_what_came_from_disk(olmoe):
+    text = "a long document " * 100
+    with serving(olmoe, disk_cache="1GB") as server:
+        assert server.chat(text, max_tokens=1).usage.prompt_tokens_details.disk_cached_tokens == 0
+        assert server.metrics()["prefix_bytes"] > 0
+    with serving(olmoe, disk_cache="1GB") as server:
+        first, second = (server.chat(text, max_tokens=1).usage.prompt_tokens_details for _ in range(2))
+        assert 0 < first.disk_cached_tokens == first.cached_tokens == server.metrics()["disk_cached_tokens_total"]
+        assert second.disk_cached_tokens == 0 < second.cached_tokens
