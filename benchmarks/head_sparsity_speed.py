@@ -1,4 +1,4 @@
-"""Decoding speed of a batch at depth, dense and with fewer heads in turn, on the native back end's fused layers.
+"""Decoding speed of a batch at depth, dense and with fewer heads in turn, on the native back end.
 
 The context is not prefilled in full: the keys and values of a short prompt are repeated to fill each sequence's cache.
 Both models read the same caches, which halves the memory.

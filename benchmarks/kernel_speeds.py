@@ -12,7 +12,7 @@ import numpy as np
 from mlxmoe.kernels.native.processor import Matrices, Processor, instruction_sets
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, NATIVE_ENCODINGS, Sample
 
-ROWS, COLUMNS, TOKENS, ROUNDS = 1024, 1024, (1, 2, 32), 60
+ROWS, COLUMNS, TOKENS, ROUNDS = 1024, 1024, (1, 2, 3, 8, 128), 30
 
 
 def main() -> None:

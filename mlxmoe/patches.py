@@ -64,11 +64,13 @@ class Redirection:
         return _with_globals(function, self._globals[id(original)])
 
     def _stand_in(self, value: Any) -> Any:
+        if id(value) in self._stand_ins:
+            return self._stand_ins[id(value)]
         if self._follows_calls and isinstance(value, FunctionType) and self._applies_to(value):
             return self._function(value)
         if self._follows_calls and isinstance(value, type) and hasattr(value, "sanitize"):  # called without an object
             return self._class(value)
-        return self._stand_ins.get(id(value), value)
+        return value
 
 
 def _with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType:

@@ -117,7 +117,7 @@ class _Worker:
         manager.before_pass(kv_bytes=0, ends_loan=False)
         manager.context.is_decoding = len(work.x) < CLEAR_FROM
         for part in work.in_parts(manager.plan.chunk):  # rank 0 may have room for more tokens at once
-            if self._model.survey.anatomy.is_fused and work.dtype == "float32":
+            if self._model.backend.name == "native" and work.dtype == "float32":
                 y = self._own.run_on_host(part)
             else:
                 y = None if (own := self._own.run(part, from_host(part.x, part.dtype))) is None else to_host(own)

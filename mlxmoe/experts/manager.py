@@ -51,7 +51,7 @@ class Experts(Protocol):
         """Whether `fill` would like to know what the next layer will choose. Ask once before each."""
 
     def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
-        """`run` for fused layers: y [tokens, k, D] gets the outputs of the experts chosen for x [tokens, D]."""
+        """`run` for a recording: y [tokens, k, D] gets the outputs of the experts chosen for x [tokens, D]."""
 
     def resize(self, size: int, tokens_held: int) -> None: ...
 
@@ -190,7 +190,7 @@ class ExpertManager:
     def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
         self.heed_pressure()
         for slots in self.store.waves(layer, chosen, predicted):
-            self._backend.cpu.mlp(self.kernels[layer].fused, slots, x, y)  # type: ignore[attr-defined]
+            self.kernels[layer].fill(x, chosen, slots, y)  # type: ignore[attr-defined]
 
     def stats(self) -> dict[str, Any]:
         plan = self.plan

@@ -90,7 +90,7 @@ class Backend(Protocol):
     def experts(self, mlp: ExpertMlp) -> ExpertKernel: ...
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        """The finished model, with whatever else this back end does better taken over."""
+        """For a model that runs its own code: the model, with whatever else this back end does better taken over."""
 
     def use_threads(self, count: int) -> None: ...
 

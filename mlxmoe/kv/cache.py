@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
-from mlxmoe.kv.host import HostCache
+from mlxmoe.kv.host import HostCache, HostWindow
 from mlxmoe.kv.quantized import QuantizedCache
 
 SNAPSHOTS = 2
@@ -74,7 +74,9 @@ class Cache:
     def trim_windows(self) -> None:
         """A sliding window keeps all of the last prefill step until its next write, and a snapshot would for good."""
         for cache in self._leaves:
-            if type(cache) is RotatingKVCache and cache.keys is not None and cache.keys.shape[2] > cache.max_size:
+            if type(cache) is HostWindow:
+                cache.make_room(0)
+            elif type(cache) is RotatingKVCache and cache.keys is not None and cache.keys.shape[2] > cache.max_size:
                 excess = cache.keys.shape[2] - cache.max_size
                 cache.keys, cache.values = (mx.contiguous(cache._trim(excess, x)) for x in (cache.keys, cache.values))
                 cache._idx = cache.max_size
@@ -119,7 +121,9 @@ class Cache:
 
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.
-        return all(type(cache) in (*PLAIN, RotatingKVCache) and cache.is_trimmable() for cache in self._leaves)
+        return all(
+            type(cache) in (*PLAIN, RotatingKVCache, HostWindow) and cache.is_trimmable() for cache in self._leaves
+        )
 
     def _mark_before(self, length: int) -> Mark:
         return [self._empty, *(mark for mark in self._snapshots if mark.length <= length)][-1]

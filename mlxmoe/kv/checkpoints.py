@@ -17,9 +17,10 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache
 
-from mlxmoe.kernels.dtypes import to_host
+from mlxmoe.kernels.dtypes import Host, to_host
 from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
 from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.host import HostState, HostWindow
 from mlxmoe.patches import calls_attention, override
 
 INTERVAL = 256  # the most tokens between two checkpoints
@@ -89,7 +90,7 @@ def _in_pieces(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def can_look_within(cache: Cache) -> bool:
     """Whether a pass can give checkpoints before its end."""
-    return all(type(layer) is ArraysCache or _is_window(layer) for layer in cache.stateful)
+    return all(type(layer) in (ArraysCache, HostState, HostWindow) or _is_window(layer) for layer in cache.stateful)
 
 
 def _is_window(layer: Any) -> bool:
@@ -104,13 +105,19 @@ class Recording:
         ends = [at - self._start for at in sorted({*positions, self._end})]
         recurrent = [layer for layer in cache.stateful if type(layer) is ArraysCache and len(ends) > 1]
         self._pieces = {id(layer): _Pieces(ends, {at - self._start for at in wanted}) for layer in recurrent}
+        self._on_host = [layer for layer in cache.stateful if type(layer) is HostState]
+        self._noted: dict[int, dict[int, Host]] = {}  # by the `id` of the layer, and by position
+        self._within = [at for at in wanted if at < self._end]
 
     @contextmanager
     def during_pass(self) -> Iterator[None]:
         _pieces.update(self._pieces)
+        for layer in self._on_host:
+            layer.note_at(self._within)
         try:
             yield
         finally:
+            self._noted = {id(layer): layer.take_noted() for layer in self._on_host}
             for key in self._pieces:
                 _pieces.pop(key, None)
 
@@ -127,6 +134,10 @@ class Recording:
         return blob
 
     def _state_of(self, layer: Any, position: int) -> dict[str, Any] | None:
+        if type(layer) is HostWindow:
+            return layer.at(position)
+        if type(layer) is HostState and position < self._end:
+            return dict(vars(layer), values=self._noted[id(layer)].pop(position), offset=position)
         if _is_window(layer) and layer.keys is not None:
             keys, values = layer._temporal_order(layer.keys), layer._temporal_order(layer.values)
             end, size = keys.shape[2] - (self._end - position), min(position, layer.max_size)

@@ -80,4 +80,4 @@ def build_model(
             finished(f"{path}.{name}")
 
     model.eval()
-    return backend.adapt(model)
+    return model

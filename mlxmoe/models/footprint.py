@@ -21,18 +21,16 @@ from mlxmoe.formats.config import first_count, trained_context
 from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.encodings import Encoding
-from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
 from mlxmoe.kv.batched import obstacle
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
-from mlxmoe.models.fused.structure import can_fuse
+from mlxmoe.models.recorded.recorder import recorded_sizes
 from mlxmoe.options import LoadOptions
 from mlxmoe.patches import calls_attention
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
-FUSED_ACTIVATIONS = 2
 LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
 FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
 FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
@@ -46,7 +44,7 @@ class Anatomy:
     experts_per_token: dict[str, int]  # by expert layer
     kv_per_token: int
     fixed_state: int  # bytes of recurrent state and sliding windows
-    is_fused: bool  # runs on the native back end's fused layers
+    recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
     batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
@@ -57,14 +55,12 @@ def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> 
     return dtype or ("float32" if backend == "native" else checkpoint.dtype)
 
 
-def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_fuse: bool) -> Anatomy:
+def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_record: bool) -> Anatomy:
     """Pass one token through the placeholders. Nothing is evaluated; lazy arrays know their shapes."""
     model = build_skeleton(checkpoint.config)
     model.set_dtype(mlx_type(activation_type(checkpoint, backend, options.dtype)))
-    has_global_scales = any(name.endswith("global_scale") for name in checkpoint.tensors)
-    has_slices = any(isinstance(matrix.encoding, Sliced) for matrix in checkpoint.matrices.values())
-    may_fuse = may_fuse and backend == "native" and not (options.kv_bits or has_global_scales or has_slices)
-    is_fused = may_fuse and can_fuse(model)
+    may_record = may_record and backend == "native"
+    recorded = recorded_sizes(model, list(checkpoint.expert_layers)) if may_record else None
     experts_per_token: dict[str, int] = {}
 
     def note(path: str, x: mx.array, experts: mx.array) -> mx.array:
@@ -83,16 +79,18 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_fuse
     fuses_attention = _fuses_attention(model, caches)
     if options.kv_bits:
         caches = _tried_quantized(model, options.kv_bits)
-    per_token = fixed = decoded = windows = 0
+    per_token = decoded = windows = 0
+    fixed = 4 * recorded.state if recorded else 0
+    narrowing = 2 if recorded and not options.dtype else 1  # its cache has 16 bits, though its activations have 32
     for cache in leaves(caches):
         keys = getattr(cache, "keys", None)
         if isinstance(cache, QuantizedCache):
             per_token += cache.nbytes // (1 if keys is None else keys[0].shape[2])
-            decoded = max(decoded, cache.channels * 4)  # attention decodes a layer at a time
+            decoded = 0 if recorded else max(decoded, cache.channels * 4)  # attention decodes a layer at a time
             continue
-        per_position = cache.nbytes // (1 if keys is None else keys.shape[2])
+        per_position = cache.nbytes // (1 if keys is None else keys.shape[2]) // narrowing
         if isinstance(cache, ArraysCache):
-            fixed += cache.nbytes
+            fixed += 0 if recorded else cache.nbytes
         elif isinstance(cache, RotatingKVCache):
             fixed += per_position * (cache.max_size + CHUNK)
             windows += per_position
@@ -101,9 +99,8 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_fuse
             per_token += cache.bytes_per_token * (1 + SNAPSHOTS)
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
-    if is_fused and options.dtype is None:
-        per_token //= 2  # their cache has 16 bits, though their activations have 32
-    about = is_fused, windows, fuses_attention, None if is_fused else obstacle(model, caches)
+    width = recorded.per_token if recorded else 0
+    about = width, windows, fuses_attention, None if width else obstacle(model, caches)
     return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about)
 
 
@@ -143,7 +140,7 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
     shared += sum(math.prod(tensor.shape) * itemsize(activations) for tensor in checkpoint.tensors.values())
 
     widest = max(min(matrix.shape[-2:]) for matrix in matrices.values()) * max([4, *anatomy.experts_per_token.values()])
-    per_token = (FUSED_ACTIVATIONS if anatomy.is_fused else LIVE_ACTIVATIONS) * widest * 4
+    per_token = 4 * (anatomy.recorded_width + widest // 2 if anatomy.recorded_width else LIVE_ACTIVATIONS * widest)
     needs = Footprint(
         shared=shared,
         experts=sum(matrix.nbytes for layer in layers for matrix in layer),
@@ -153,8 +150,8 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
         trained_context=trained_context(checkpoint.config),
         working_per_token=per_token + anatomy.window_per_token,
         checkpoint=anatomy.fixed_state - CHUNK * anatomy.window_per_token,
-        # On a CPU only the fused layers give the same bits in any chunk, and placement must not change one.
-        longest_chunk=LONGEST_CHUNK if anatomy.is_fused or on_gpu else CHUNK,
+        # On a CPU only a recording gives the same bits in any chunk, and placement must not change one.
+        longest_chunk=LONGEST_CHUNK if anatomy.recorded_width or on_gpu else CHUNK,
         on_gpu=on_gpu,
     )
     return _on_mlx(needs, checkpoint, anatomy, layers, activations) if backend == "mlx" else needs

@@ -22,6 +22,7 @@ from mlxmoe.models.compiled import CompiledBlocks
 from mlxmoe.models.decoder import LibraryDecoder
 from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.footprint import Anatomy, activation_type, examine, measure
+from mlxmoe.models.recorded.recorder import record
 from mlxmoe.models.tuning import Choices, Tuning
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -29,7 +30,7 @@ from mlxmoe.sparsity.attach import attach
 from mlxmoe.sparsity.plan import SparsityPlan, plan_sparsity
 
 if TYPE_CHECKING:
-    from mlxmoe.models.fused.decoder import FusedDecoder
+    from mlxmoe.models.recorded.decoder import RecordedDecoder
 
 Watch = Callable[[Any], None]
 
@@ -54,11 +55,13 @@ def survey(
     may_fuse: bool = True,
     experts_only: bool = False,
 ) -> Survey:
-    anatomy = examine(checkpoint, backend, options, may_fuse)
+    sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
+    skips_neurons = bool(sparsity and sparsity.sparse_mlps)  # whose kernels are called from the model's own code
+    anatomy = examine(checkpoint, backend, options, may_fuse and not (experts_only or skips_neurons))
     if experts_only:
         anatomy = replace(anatomy, kv_per_token=0, fixed_state=0, window_per_token=0)
     needs = measure(checkpoint, anatomy, backend, options.dtype)
-    if sparsity := None if experts_only else plan_sparsity(checkpoint, backend, options):
+    if sparsity:
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)
     tuned = tuning.choices(options, needs, report) if tuning else {}
     casts_weights = activation_type(checkpoint, backend, options.dtype) != checkpoint.dtype
@@ -69,7 +72,7 @@ class LoadedModel:
     """It belongs to the thread that made it."""
 
     # From each sequence's tokens and cache to the logits of all the tokens, in order, if the pass wants them.
-    decoder: "LibraryDecoder | FusedDecoder"  # unless the checkpoint holds only experts
+    decoder: "LibraryDecoder | RecordedDecoder"  # unless the checkpoint holds only experts
 
     def __init__(
         self,
@@ -110,17 +113,21 @@ class LoadedModel:
 
     def _make_decoder(
         self, model: Any, checkpoint: Checkpoint, found: Survey, report: Report, watch: Watch | None
-    ) -> "LibraryDecoder | FusedDecoder":
-        backend, manager, anatomy, choose_heads = self.backend, self.manager, found.anatomy, None
-        if not (anatomy.is_fused or anatomy.batch_obstacle):
+    ) -> "LibraryDecoder | RecordedDecoder":
+        backend, manager, anatomy = self.backend, self.manager, found.anatomy
+        if found.sparsity:
+            report(Progress("warning", found.sparsity.summary))
+        if anatomy.recorded_width:
+            from mlxmoe.models.recorded.decoder import RecordedDecoder  # which needs the native kernels
+
+            recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, bool(found.sparsity))
+            choose_heads = attach(found.sparsity, model, backend, self.context) if found.sparsity else None
+            return RecordedDecoder(recording, backend, self.experts, self.options.dtype, self.context, choose_heads)
+        model = backend.adapt(model)
+        if not anatomy.batch_obstacle:
             attend_by_sequence(model, backend.is_lazy)
         if found.sparsity:
-            choose_heads = attach(found.sparsity, model, backend, self.context)
-            report(Progress("warning", found.sparsity.summary))
-        if anatomy.is_fused:
-            from mlxmoe.models.fused.decoder import FusedDecoder  # which needs the native kernels
-
-            return FusedDecoder(model, backend, self.experts, self.options.dtype, self.context, choose_heads)
+            attach(found.sparsity, model, backend, self.context)
         manager.predictor.learn(model, list(checkpoint.expert_layers))
         if watch:
             watch(model)

@@ -28,6 +28,7 @@ class DiskTable(nn.Module):
     def __init__(self, files: Files, matrix: Matrix, dtype: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._files, self._matrix, self._dtype = files, matrix, dtype
+        self.columns = matrix.shape[1]
 
     def __call__(self, indices: mx.array) -> mx.array:
         numbers, places = np.unique(np.asarray(indices), return_inverse=True)

@@ -22,7 +22,7 @@ ChooseHeads = Callable[[int, Host], Host | None]
 
 
 def attach(plan: SparsityPlan, model: nn.Module, backend: Backend, context: ForwardContext) -> ChooseHeads | None:
-    """Alters the model's layers. Fused layers do not run those, and take the function that is returned."""
+    """Alters the model's layers. A recording does not run those, and takes the function that is returned."""
     origin = plan.routers.origin
     if origin and not are_alike(origin.mark, mark_of(model, plan.layout)):
         raise of_another_model(plan.folder, origin, "(with the same sizes, but other weights)")

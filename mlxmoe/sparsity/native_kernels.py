@@ -9,8 +9,8 @@ import numpy as np
 from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host, mlx_type, numpy_type, to_host, type_name
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.native import _kernels
+from mlxmoe.kernels.native.attention import _additive, _with_contiguous_rows
 from mlxmoe.kernels.native.bridge import floats, to_array
-from mlxmoe.kernels.native.functions import _additive, _with_contiguous_rows
 from mlxmoe.kernels.native.processor import Matrices, Processor
 from mlxmoe.sparsity.choice import best, pooled
 from mlxmoe.sparsity.hooks import Attention
@@ -55,7 +55,7 @@ class NativeKernels:
             mask = np.broadcast_to(_additive(call.mask, k.shape[-2]), (*q.shape[:-1], k.shape[-2]))
         y = np.zeros((*q.shape[:-1], v.shape[-1]), np.float32)
         kind = FLOAT_TYPES.index(type_name(call.keys.dtype))
-        _kernels.chosen_attention(self._cpu._cpu, q, k, v, kind, call.scale, mask, groups, y)
+        _kernels.chosen_attention(self._cpu.handle, q, k, v, kind, call.scale, mask, groups, y)
         return to_array(y, call.queries.dtype)
 
     def mlp(self, up: Any, down: Any, dtype: str) -> Callable[[mx.array, Host], mx.array]:
@@ -65,7 +65,7 @@ class NativeKernels:
         def run(x: mx.array, neurons: Host) -> mx.array:
             y = np.empty(x.shape, np.float32)
             matrices = up.matrix.handles[0], inner, by_neuron.handles[0]
-            _kernels.chosen_mlp(self._cpu._cpu, *matrices, neurons, floats(x), y)
+            _kernels.chosen_mlp(self._cpu.handle, *matrices, neurons, floats(x), y)
             return to_array(y if outer is None else y + outer, x.dtype)
 
         return run

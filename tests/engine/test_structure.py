@@ -33,8 +33,7 @@ def test_the_expert_product_is_at_most_12_frames_deep(tmp_path, monkeypatch, fam
 
     def watch(owner, name):
         def counted(*arguments, **keywords):
-            if name != "matmul" or arguments[2] is not None:  # the rest are not experts'
-                depths.append(sum(frame.filename.startswith(str(PACKAGE)) for frame in traceback.extract_stack()))
+            depths.append(sum(frame.filename.startswith(str(PACKAGE)) for frame in traceback.extract_stack()))
             return original(*arguments, **keywords)
 
         original = getattr(owner, name)
@@ -44,8 +43,7 @@ def test_the_expert_product_is_at_most_12_frames_deep(tmp_path, monkeypatch, fam
     if backend == "native":
         from mlxmoe.kernels.native import _kernels
 
-        watch(_kernels, "mlp")
-        watch(_kernels, "matmul")
+        watch(_kernels, "experts")
     with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend=backend, experts=experts) as model:
         mlxmoe.generate(model, tiny.IDS, max_tokens=2)
         mlxmoe.batch_generate(model, [[7, 8, 9], [10, 11], [12]], max_tokens=2)
@@ -69,20 +67,20 @@ def test_loading_leaves_mlx_and_mlx_lm_as_they_were(tmp_path, monkeypatch):
 
 
 @needs_native
-@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "gpt_oss"])
-def test_the_native_back_end_takes_over_mlx_lms_functions(tmp_path, family):
+@pytest.mark.parametrize("family", ["jamba", "llama4"])
+def test_the_native_back_end_takes_over_mlx_lms_attention(tmp_path, family):
     theirs = {base.scaled_dot_product_attention.__code__: "attention"}
     with mlxmoe.load(tiny.write_model(tmp_path, family), backend="native") as model:
         called = set()
 
         def note(frame, event, _):
-            if event == "call" and (frame.f_code in theirs or "native/functions" in frame.f_code.co_filename):
+            if event == "call" and (frame.f_code in theirs or "native/attention" in frame.f_code.co_filename):
                 called.add(theirs.get(frame.f_code) or f"our {frame.f_code.co_name}")
 
         model._thread.call(sys.setprofile, note)
         tiny.logits_of(model)
         model._thread.call(sys.setprofile, None)
-    assert called >= {"our attention", "our rms_norm", "our rope"}
+    assert "our __call__" in called
     assert "attention" not in called
 
 

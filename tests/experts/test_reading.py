@@ -51,7 +51,7 @@ def steps(model, between=lambda: None):
 
 @every_backend
 @either_way
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])  # on the native back end, fused and not
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_delays_short_reads_and_resizing_change_no_logit(tmp_path, family, backend, direct_io):
     settings = tiny.mxfp4_experts if family == "gpt_oss" else None
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}

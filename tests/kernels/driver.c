@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "operations.h"
+#include "program.h"
 
 static void *allocations[256];
 static size_t allocated;
@@ -71,6 +72,35 @@ static void serve_attention(processor *cpu, float *out) {
     run_attention(cpu, &a);
 }
 
+// Steps that have no matrices. A sequence's segments share its cached arrays, and name their states by
+// number.
+static void serve_program(processor *cpu, float *out, size_t floats) {
+    program p = {.step_count = number()};
+    step *steps = room(p.step_count * sizeof *steps);
+    for (step *s = steps; s < steps + p.step_count; s++) {
+        s->kind = number(), s->place_count = number();
+        for (size_t i = 0; i < s->place_count; i++)
+            s->places[i].start = number(), s->places[i].width = number();
+        for (size_t i = 0; i < MOST_NUMBERS; i++) s->numbers[i] = number();
+    }
+    p.steps = steps, p.operations = blob(), p.constants = blob(), p.cached = blob(),
+    p.scratch_size = number();
+    frame f = {&p, memcpy(out, blob(), floats * sizeof(float)), .segment_count = number()};
+    f.type = number(), p.cached_count = number();
+    cached_array *cached = room(p.cached_count * sizeof *cached);
+    for (cached_array *c = cached; c < cached + p.cached_count; c++)
+        c->data = blob(), c->head = number(), c->row = number(), c->held = number();
+    float *states[2];
+    states[0] = blob(), states[1] = blob();
+    segment *segments = room(f.segment_count * sizeof *segments);
+    for (segment *s = segments; s < segments + f.segment_count; f.rows += s++->count) {
+        *s = (segment){f.rows, number(), cached};
+        s->source = states[number()], s->target = states[number()];
+    }
+    f.segments = segments;
+    for (size_t i = 0; i < p.step_count; i++) run_step(cpu, &f, steps + i, (attended){0, f.rows});
+}
+
 static const instruction_set *find(const char *name) {
 #if defined(EMULATED_AVX512)
     if (strcmp(name, "avx512") == 0) return &avx512_kernels;
@@ -92,11 +122,7 @@ int main(int count, char **arguments) {
         if (operation == 0) serve_matmul(&cpu, out);
         if (operation == 1) serve_lookup(&cpu, out);
         if (operation == 2) serve_attention(&cpu, out);
-        if (operation > 2) {
-            const float *a = blob(), *b = blob();
-            if (operation == 3) cpu.kernels->swiglu(a, b, out, floats);
-            else cpu.kernels->rms_norm(a, b, *(float *)blob(), out, floats);
-        }
+        if (operation == 3) serve_program(&cpu, out, floats);
         fwrite(out, sizeof(float), floats, stdout);
         fflush(stdout);
         free_buffers(&cpu); // so that each is no larger than the next call needs

@@ -38,6 +38,7 @@ def start(request, monkeypatch, tmp_path_factory):
         stand_in = driver.Driver(_built[build], name)
         request.addfinalizer(stand_in.close)
         monkeypatch.setattr(processor, "_kernels", stand_in)
+        monkeypatch.setattr("mlxmoe.kernels.native.recording.program._kernels", stand_in)
     return partial(Processor, 3, instruction_set=name)
 
 
@@ -58,15 +59,9 @@ def random_stack(encoding, rng, count=1, most_rows=70):
 
 
 def rounded_to_eight_bits(x, encoding):
-    """Eight share a scale: a run of them, or four from each half of 32."""
-    in_runs = encoding.group_size == 16 or (encoding.bits == 4 and not encoding.block)
-    in_runs |= encoding.kind in ("Q1_0", "Q2_0")
-    eights = x.reshape((-1, 1, 1, 8) if in_runs else (-1, 2, 4, 4))
-    largest = np.abs(eights).max(axis=(1, 3), keepdims=True)
-    grain = np.abs(x).max(axis=1) / np.float32(127 * 16382)
-    grain = grain.repeat(len(eights) // len(x)).reshape(-1, 1, 1, 1)
-    scale = (np.floor(largest / (127 * grain)) + 1) * grain
-    return (np.rint(eights * (1 / scale)) * scale).reshape(x.shape)
+    blocks = x.reshape(-1, min(32, encoding.group_size))
+    largest = np.abs(blocks).max(axis=1, keepdims=True)
+    return (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(x.shape)
 
 
 @every_encoding
@@ -159,16 +154,6 @@ def test_attention(start, dtype, masking):
         if masking == "causal":
             first = cpu.attention(q[:, :, :1], k[:, :, : extra + 1], v[:, :, : extra + 1], dtype, 0.3, sinks=sinks)
             np.testing.assert_array_equal(first, y[:, :, :1])
-
-
-def test_elementwise(start):
-    rng, cpu = np.random.default_rng(5), start(False)
-    for size in (1, 7, 16, 99):
-        a, b = 40 * rng.standard_normal((2, 3, size), np.float32)
-        wide = a.astype(np.float64)
-        np.testing.assert_allclose(cpu.swiglu(a, b), wide / (1 + np.exp(-wide)) * b, rtol=2e-6, atol=1e-30)
-        normal = wide / np.sqrt((wide**2).mean(axis=1, keepdims=True) + 0.5)
-        np.testing.assert_allclose(cpu.rms_norm(a, b[0], 0.5), normal * b[0], rtol=2e-6)
 
 
 @every_encoding

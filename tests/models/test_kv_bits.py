@@ -95,7 +95,7 @@ def test_prefixes_are_reused(tmp_path, backend, family, reused):
 def test_cancelling_between_two_layers_leaves_a_sound_cache(tmp_path):
     with load(tiny.write_model(tmp_path, head_dim=32), "native", kv_bits=4) as model:
         prompt = [*tiny.IDS, *reply(model, tiny.IDS)[0], *LONG]
-        assert list(mlxmoe.stream_generate(model, prompt, cancel=SetAfter(10))) == []
+        assert list(mlxmoe.stream_generate(model, prompt, cancel=SetAfter(4))) == []
         tokens, stats = reply(model, prompt)
         assert stats.cached_tokens == len(tiny.IDS) + 11
         assert tokens == fresh_reply(model, prompt)

@@ -18,7 +18,7 @@ FAMILIES = {
     "granitemoe": {},
     "qwen3": {},
     "opt": {},
-    "glm4_moe": {},  # which the native back end does not fuse
+    "glm4_moe": {},
     "llama": dict(layer_types=["sliding_attention"] * 2 + ["full_attention"], sliding_window=8),
 }
 
@@ -73,9 +73,9 @@ def test_each_prompt_of_a_batch_gets_its_own_tokens(tmp_path, backend, experts):
 
 def spoil(cache, groups):
     """Put NaN in these groups' keys and values, after layer 0."""
-    if len(cache.layers) == 1:  # fused
-        for held in cache.layers[0].layers[1:]:
-            held[..., groups, :, :] = np.nan
+    if len(cache.layers) == 1:  # recorded
+        for held in cache.layers[0].layers[2:]:
+            held[:, groups] = 255 if held.dtype == np.uint8 else np.nan  # as a scale, those bytes are NaN too
     for layer in cache.layers[1:]:
         for held in (layer.keys, layer.values):
             (held if isinstance(held, mx.array) else held[1])[:, mx.array(groups)] = np.nan

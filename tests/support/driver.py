@@ -54,7 +54,7 @@ class Driver:
     def _call(self, operation, exact, out, *items):
         for item in (operation, exact, out.size, *items):
             if isinstance(item, int):
-                self.process.stdin.write(item.to_bytes(8, "little"))
+                self.process.stdin.write(item.to_bytes(8, "little", signed=True))
             else:
                 data = b"" if item is None else item.tobytes()
                 skew = 0 if item is None else item.ctypes.data % 16
@@ -85,9 +85,20 @@ class Driver:
         sizes = (*q.shape, *v.shape[1:])
         self._call(2, cpu, out, *sizes, float_type, causal, np.array(scale, np.float32), *heads, sinks)
 
-    def swiglu(self, cpu, gate, up, out):
-        self._call(3, cpu, out, gate, up)
+    def program(self, steps, operations, constants, cached, scratch_size, state_size):
+        described = [len(steps)]
+        for kind, places, numbers, _ in steps:
+            described += [kind, len(places), *np.ravel(places).tolist(), *[*numbers, 0, 0, 0, 0][:4]]
+        return [*described, operations, constants, np.array(cached, np.int64), scratch_size]
 
-    def rms_norm(self, cpu, x, weight, out, eps):
-        for row, result in zip(x, out, strict=True):
-            self._call(4, cpu, result, row, weight, np.array(eps, np.float32))
+    def frame(self, program, activations, segments, float_type):
+        """For one sequence, with two arrays at most for its state."""
+        states = [segments[0].source, segments[0].target]
+        cached = [item for array, held in segments[0].cached for item in (array, *array.strides[1:3], held)]
+        described = [*program, activations, len(segments), float_type, len(segments[0].cached), *cached, *states]
+        for tokens, _, source, target in segments:
+            described += [tokens, int(source is not states[0]), int(target is not states[0])]
+        return activations, described
+
+    def run(self, cpu, frame, *all_steps_and_rows):
+        self._call(3, cpu, frame[0], *frame[1])

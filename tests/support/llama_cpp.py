@@ -59,8 +59,8 @@ def tiny_converter(log):
     line = [sys.executable, "-c", CONVERTER, os.environ["LLAMA_CPP"]]
     with log.open("w") as errors, subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=errors, text=True) as process:
 
-        def convert(folder, path, pre):
-            arguments = [pre, str(folder), "--outtype", "f32", "--no-lazy", "--outfile", str(path)]
+        def convert(folder, path, pre, *flags):
+            arguments = [pre, str(folder), "--outtype", "f32", "--no-lazy", "--outfile", str(path), *flags]
             print(json.dumps(arguments), file=process.stdin, flush=True)
             assert process.stdout.readline() == "0\n", log.read_text()[-1500:]
             return path

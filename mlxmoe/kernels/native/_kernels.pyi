@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import NewType
 
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.native.processor import AttentionBlock, Mlp, Router
+from mlxmoe.kernels.native.recording.program import Segment
+from mlxmoe.kernels.native.recording.steps import CachedShape
 
 Processor = NewType("Processor", object)  # its threads stop when it is dropped; one caller at a time
 Matrix = NewType("Matrix", object)  # keeps its tensors alive
+Program = NewType("Program", object)  # keeps its matrices and constants alive
+Frame = NewType("Frame", object)  # keeps its program and arrays alive
+Step = tuple[int, tuple[tuple[int, int], ...], tuple[int, ...], tuple[Matrix, ...]]  # kind, places, numbers, matrices
+Projection = tuple[list[Matrix], Host | None, Host | None, int]  # by slot; scale and bias by expert; start of its place
 
 def instruction_sets() -> list[str]: ...
 def processor(instruction_set: str, threads: int, exact: bool, /) -> Processor: ...
@@ -44,20 +49,20 @@ def chosen_attention(
     out: Host,
     /,
 ) -> None: ...
-def swiglu(cpu: Processor, gate: Host, up: Host, out: Host, /) -> None: ...
-def rms_norm(cpu: Processor, x: Host, weight: Host, out: Host, eps: float, /) -> None: ...
-def attention_block(
-    cpu: Processor,
-    block: AttentionBlock,
-    sequences: list[tuple[Host, int]],
-    float_type: int,
-    rotation: Host,
-    groups: Host | None,
-    cache_only: bool,
-    h: Host,
+def program(
+    steps: tuple[Step, ...],
+    operations: Host,
+    constants: Host,
+    cached: tuple[CachedShape, ...],
+    scratch_size: int,
+    state_size: int,
     /,
+) -> Program: ...
+def frame(program: Program, activations: Host, segments: list[Segment], float_type: int, /) -> Frame: ...
+def run(
+    cpu: Processor, frame: Frame, first: int, end: int, first_row: int, end_row: int, groups: Host | None, /
 ) -> None: ...
-def route(cpu: Processor, router: Router, h: Host, x: Host, chosen: Host, weights: Host, /) -> None: ...
-def mlp(cpu: Processor, mlp: Mlp, which: Host, x: Host, out: Host, /) -> None: ...
-def add_weighted(cpu: Processor, y: Host, weights: Host | None, residual: float, width: int, h: Host, /) -> None: ...
+def experts(
+    cpu: Processor, projections: list[Projection], activation: Program, chosen: Host, slots: Host, x: Host, out: Host, /
+) -> None: ...
 def guard_mapping(mapping: object, /) -> object: ...

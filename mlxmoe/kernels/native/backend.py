@@ -1,18 +1,16 @@
 """The back end that multiplies with our C kernels, reading weights where they lie."""
 
-from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
-import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import activations, base
+from mlx_lm.models import base
+from mlx_lm.models.mla import MultiLinear
 
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import fill_layer
 from mlxmoe.kernels.native import layers
-from mlxmoe.kernels.native.computed import ROUTING_FUNCTIONS
-from mlxmoe.kernels.native.functions import Functions, layer_norm, rope
+from mlxmoe.kernels.native.attention import Attention
 from mlxmoe.kernels.native.processor import Matrices, Processor
 from mlxmoe.patches import ATTENTION, Redirection
 
@@ -32,7 +30,7 @@ class NativeBackend:
             return layers.Linear(self.cpu, weights, self._context, self._dtype, is_head)
         if type(original) is nn.Embedding:
             return layers.Embedding(self.cpu, weights, self._context, self._dtype, is_head=True)
-        if weights.encoding.block:  # which MLX cannot multiply
+        if type(original) is MultiLinear or weights.encoding.block:  # MLX cannot multiply blocks
             return layers.MultiLinear(self.cpu, weights)
         return fill_layer(original, weights, self._dtype)
 
@@ -47,17 +45,9 @@ class NativeBackend:
         return self._stacks[weights]
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        """Attention, norms, RoPE and routing are functions in mlx-lm, so there is no layer to swap."""
-        functions = Functions(self.cpu)
-        fast = {"rms_norm": functions.rms_norm, "layer_norm": layer_norm, "rope": rope}
-        core = vars(mx) | ROUTING_FUNCTIONS | {"fast": SimpleNamespace(**vars(mx.fast) | fast)}
-        stand_ins = {
-            id(mx): SimpleNamespace(**core),
-            id(base.scaled_dot_product_attention): functions.attention,
-            id(activations.swiglu): functions.swiglu,
-        }
-        names = {ATTENTION, "swiglu", *fast, *ROUTING_FUNCTIONS}
-        redirection = Redirection(stand_ins, lambda f: not names.isdisjoint(f.__code__.co_names), follows_calls=False)
+        """Attention is a function in mlx-lm, so there is no layer to swap."""
+        stand_ins = {id(base.scaled_dot_product_attention): Attention(self.cpu)}
+        redirection = Redirection(stand_ins, lambda f: ATTENTION in f.__code__.co_names, follows_calls=False)
         twin: nn.Module = redirection.twin(model)
         return twin
 

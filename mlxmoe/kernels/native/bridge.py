@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe.kernels.dtypes import Host
-from mlxmoe.kernels.native.computed import Computed
 
 
 def floats(x: mx.array) -> Host:
@@ -16,4 +15,4 @@ def integers(x: mx.array | Host) -> Host:
 
 
 def to_array(y: Host, dtype: mx.Dtype) -> mx.array:
-    return Computed(y) if dtype == mx.float32 else mx.array(y).astype(dtype)
+    return mx.array(y).astype(dtype)

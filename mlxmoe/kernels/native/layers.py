@@ -1,18 +1,23 @@
 """Stand-ins for mlx-lm's layers that hold matrices. They compute at once, rather than build a graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.switch_layers import SwiGLU
 
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.exl3 import Exl3
-from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection, Weights
+from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Weights
+from mlxmoe.kernels.native import _kernels
 from mlxmoe.kernels.native.bridge import floats, integers, to_array
-from mlxmoe.kernels.native.processor import Matrices, Mlp, Processor
+from mlxmoe.kernels.native.processor import Matrices, Processor
+from mlxmoe.kernels.native.recording.layout import Layout
+from mlxmoe.kernels.native.recording.program import Program
+from mlxmoe.kernels.native.recording.steps import Value, fresh
+from mlxmoe.kernels.native.recording.tape import Tape
 
 
 class Linear(nn.Module):
@@ -55,58 +60,53 @@ class MultiLinear(nn.Module):
 
     def __init__(self, cpu: Processor, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        heads, rows, columns = weights.shape
-        stack = weights.on_host()
-        self._cpu, self._heads = cpu, heads
-        self._each = Matrices(weights.encoding, weights.shape, [{"weight": head} for head in stack["weight"]])
-        self._all = Matrices(
-            weights.encoding, (heads * rows, columns), [{"weight": stack["weight"].reshape(heads * rows, -1)}]
-        )
+        stack = {name: _with_packed_rows(part) for name, part in weights.on_host().items()}
+        heads = [{name: part[head] for name, part in stack.items()} for head in range(weights.shape[0])]
+        self._cpu, self.matrix = cpu, Matrices(weights.encoding, weights.shape, heads)
 
     def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
-        if not transpose:  # blocks run along the other axis, so a prefill decodes them
-            weights = self._cpu.lookup(self._all, integers(np.arange(self._all.rows).reshape(self._heads, -1)))
-            return x @ to_array(weights, x.dtype)
-        shape = (*x.shape[:-3], self._heads, x.shape[-2])
-        heads = integers(np.broadcast_to(np.arange(self._heads)[:, None], shape))
-        y = self._cpu.matmul(self._each, floats(mx.broadcast_to(x, (*shape, x.shape[-1]))), heads[..., None])
+        heads = range(len(self.matrix.handles))
+        if not transpose:  # groups run along the other axis, so a prefill decodes them
+            rows = integers(np.arange(self.matrix.rows))
+            return x @ to_array(np.stack([self._cpu.lookup(self.matrix, rows, head) for head in heads]), x.dtype)
+        shape = (*x.shape[:-3], len(heads), x.shape[-2])
+        which = integers(np.broadcast_to(np.array(heads)[:, None], shape))
+        y = self._cpu.matmul(self.matrix, floats(mx.broadcast_to(x, (*shape, x.shape[-1]))), which[..., None])
         return to_array(y.squeeze(-2), x.dtype)
 
 
-class _GroupedProduct:
-    def __init__(self, cpu: Processor, projection: Projection, matrices: Matrices) -> None:
-        self._cpu, self.matrices = cpu, matrices
-        self._bias = None if projection.bias is None else floats(projection.bias)
-        self._scale = None if projection.scale is None else floats(projection.scale)
-
-    def __call__(self, x: Host, experts: Host, slots: Host) -> Host:
-        y = self._cpu.matmul(self.matrices, x, slots)
-        if self._scale is not None:
-            y *= self._scale[experts]
-        if self._bias is not None:
-            y += self._bias[experts]
-        return y
+def _with_packed_rows(part: Host) -> Host:
+    return part if part.strides[-1] == part.itemsize else np.ascontiguousarray(part)
 
 
 class Experts:
     def __init__(self, cpu: Processor, mlp: ExpertMlp, matrices_of: Callable[[Weights], Matrices]) -> None:
-        self._cpu, self._activation = cpu, mlp.activation
-        projections = (*mlp.gate_up, mlp.down)
-        *self._gate_up, self._down = (_GroupedProduct(cpu, each, matrices_of(each.weights)) for each in projections)
-        self.fused: Mlp | None = None
-        if type(mlp.activation) is SwiGLU and all(each.bias is None and each.scale is None for each in projections):
-            up, gate, down = (matrices_of(each.weights).handles for each in projections)
-            self.fused = Mlp(gate, up, down)
+        tape, kept = Tape(), []
+        hidden = [fresh((1, each.weights.shape[-2])) for each in mlp.gate_up]
+
+        def activate() -> None:
+            kept.append(tape.keep(mlp.activation(*[tape.promise(x.shape, partial(Value, *x)) for x in hidden])))
+
+        tape.record(activate)
+        buffers = [tape.steps.whole(x) for x in (*hidden, tape.value(*kept))]
+        layout = Layout(tape.steps.steps, buffers[:-1], buffers[-1:])
+        self._cpu, self._activation = cpu, Program(tape.steps, layout)
+        self._width = mlp.down.weights.shape[-2]
+        self._projections = [
+            (matrices_of(each.weights).handles, _table(each.scale), _table(each.bias), layout.in_rows[buffer])
+            for each, buffer in zip((*mlp.gate_up, mlp.down), buffers, strict=True)
+        ]
 
     def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
         chosen = integers(experts)
-        places = chosen if slots is None else integers(slots).reshape(chosen.shape)
-        inputs = floats(x)
-        if self.fused:
-            y = np.empty((*chosen.shape, self._down.matrices.rows), np.float32)
-            self._cpu.mlp(self.fused, places, inputs, y)
-            return to_array(y, x.dtype)
-        hidden = []
-        for product in self._gate_up:
-            hidden.append(mx.array(product(inputs, chosen, places)))
-        return to_array(self._down(floats(self._activation(*hidden)), chosen, places), x.dtype)
+        y = np.empty((*chosen.shape, self._width), np.float32)
+        self.fill(floats(x), chosen, chosen if slots is None else integers(slots), y)
+        return to_array(y, x.dtype)
+
+    def fill(self, x: Host, chosen: Host, slots: Host, y: Host) -> None:
+        """y [tokens, k, D] gets the outputs of the experts whose slots [tokens, k] are not negative."""
+        _kernels.experts(self._cpu.handle, self._projections, self._activation.handle, chosen, slots, x, y)
+
+
+def _table(values: mx.array | None) -> Host | None:
+    return None if values is None else floats(values)

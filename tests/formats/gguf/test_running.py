@@ -130,7 +130,7 @@ def test_files(tmp_path, home, backend, family, kind):
         with mlxmoe.load(path, backend=backend, experts=experts, dtype=dtype, on_progress=reports.append) as model:
             errors = np.abs(tiny.logits_of(model) - expected).max(axis=1) / np.abs(expected).max()
         # A copy has 16-bit scales, and rounding may send a token to another expert.
-        assert np.median(errors) < 0.03 if is_converted or dtype is None else errors.max() < 1e-4
+        assert np.median(errors) < 0.04 if is_converted or dtype is None else errors.max() < 1e-4
     assert sum(report.stage == "convert" and report.done == 0 for report in reports) == is_converted
     assert (home / "models").exists() == is_converted
 

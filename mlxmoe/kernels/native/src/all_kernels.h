@@ -3,13 +3,12 @@
 
 #include "attention.h"
 #include "chosen_rows.h"
-#include "elementwise.h"
+#include "local_operations.h"
 #include "multiply_floats.h"
 #include "multiply_packed.h"
 #include "multiply_trellis.h"
+#include "recurrence.h"
 
 #define KERNELS_NAMED(name)                                                                                  \
-    {                                                                                                        \
-        name, packed_size, pack, multiply_packed, multiply_floats, decode_row, attend, swiglu, rms_norm,     \
-            rotate_input, multiply_trellis, dot_rows, add_rows                                               \
-    }
+    {name,  packed_size, pack,         multiply_packed,  multiply_floats, decode_row, attend,                \
+     recur, run_local,   rotate_input, multiply_trellis, dot_rows,        add_rows}

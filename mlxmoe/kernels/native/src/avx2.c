@@ -38,10 +38,6 @@ INLINE words join_units(const void *const from[2]) {
     return (words)_mm256_loadu2_m128i(from[1], from[0]);
 }
 
-INLINE floats spread(const float *from, ints index) {
-    return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128 *)from), (__m256i)index);
-}
-
 INLINE words look_up(words table, words index) {
     return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
 }
@@ -55,26 +51,26 @@ INLINE void unzip(words a, words b, words *even, words *odd) {
     *odd = (words)_mm256_shuffle_ps((floats)a, (floats)b, 0xdd);
 }
 
-// The instruction that widens 16-bit sums also multiplies them, so the factor is free.
-INLINE floats as_factor(floats whole) { return (floats)((ints)_mm256_cvtps_epi32(whole) * 0x10001); }
-INLINE ints add_pairs(__m256i v, floats factor) { return (ints)_mm256_madd_epi16(v, (__m256i)factor); }
+INLINE ints add_halves(__m256i v) { return (ints)_mm256_madd_epi16(v, _mm256_set1_epi16(1)); }
 
-// maddubs saturates at 16 bits, which codes up to 255 would reach. So centre the codes, and move
-// their signs over to x.
-INLINE __m256i dot_centred(words w, words x) {
+// maddubs saturates at 16 bits, which codes up to 255 would reach. So centre those, and move their signs over
+// to x. Narrow codes leave room to go on adding in 16 bits.
+INLINE ints add_dot(ints sum, words w, words x, int bits) {
     __m256i centred = (__m256i)(w ^ 0x80808080);
-    return _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)x, centred));
+    __m256i pairs =
+        bits < 8 ? _mm256_maddubs_epi16((__m256i)w, (__m256i)x)
+                 : _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)x, centred));
+    return bits < 7 ? (ints)((shorts)sum + (shorts)pairs) : sum + add_halves(pairs);
 }
 
-INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
-    return to_floats(add_pairs(dot_centred(w0, x0), factor) + add_pairs(dot_centred(w1, x1), factor));
-}
+INLINE int dots_that_fit(int bits) { return bits < 7 ? 128 >> bits : 8; }
+INLINE ints whole_sum(ints sum, int bits) { return bits < 7 ? add_halves((__m256i)sum) : sum; }
 
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
-    __m256i first = _mm256_maddubs_epi16((__m256i)w0, (__m256i)x0);
-    __m256i second = _mm256_maddubs_epi16((__m256i)w1, (__m256i)x1);
-    if (bits == 7) return to_floats(add_pairs(first, factor) + add_pairs(second, factor));
-    return to_floats(add_pairs(_mm256_add_epi16(first, second), factor));
+INLINE ints add_pairs(ints a, ints b, bool are_short) {
+    if (are_short) return add_halves(_mm256_packs_epi32((__m256i)a, (__m256i)b));
+    words even, odd;
+    unzip((words)a, (words)b, &even, &odd);
+    return (ints)(even + odd);
 }
 
 INLINE words pick_lanes(words v, ints index) {

@@ -47,10 +47,6 @@ INLINE words join_units(const void *const from[4]) {
     return (words)_mm512_inserti32x4(v, _mm_loadu_si128(from[3]), 3);
 }
 
-INLINE floats spread(const float *from, ints index) {
-    return _mm512_permutexvar_ps((__m512i)index, _mm512_castps256_ps512(_mm256_loadu_ps(from)));
-}
-
 INLINE words look_up(words table, words index) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
@@ -79,15 +75,17 @@ INLINE void sum_four(const floats v[4], float sums[4]) {
     memcpy(sums, &wholes, 4 * sizeof(float));
 }
 
-INLINE floats as_factor(floats whole) { return whole; }
-
-INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
-    __m512i first = _mm512_dpbusd_epi32(_mm512_setzero_si512(), (__m512i)w0, (__m512i)x0);
-    return to_floats((ints)_mm512_dpbusd_epi32(first, (__m512i)w1, (__m512i)x1)) * factor;
+INLINE ints add_dot(ints sum, words w, words x, int bits) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
-    return dot_bytes(w0, w1, x0, x1, factor);
+INLINE int dots_that_fit(int bits) { return 8; }
+INLINE ints whole_sum(ints sum, int bits) { return sum; }
+
+INLINE ints add_pairs(ints a, ints b, bool are_short) {
+    words even, odd;
+    unzip((words)a, (words)b, &even, &odd);
+    return (ints)(even + odd);
 }
 
 INLINE words pick_lanes(words v, ints index) {

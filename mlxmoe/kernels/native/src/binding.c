@@ -149,43 +149,6 @@ static PyObject *call_attention(PyObject *module, PyObject *args) {
     return finish(&held, ok);
 }
 
-// The arguments of an elementwise operation: y is as long as a, which is whole repeats of b.
-typedef struct {
-    const instruction_set *kernels;
-    const float *a, *b;
-    float *y, eps;
-    size_t a_count, b_count;
-} operands;
-
-static bool take_operands(buffers *held, PyObject *args, operands *to) {
-    PyObject *capsule, *a, *b, *y;
-    processor *cpu;
-    size_t y_count;
-    return PyArg_ParseTuple(args, "OOOO|f", &capsule, &a, &b, &y, &to->eps) &&
-           (cpu = processor_in(capsule)) && (to->kernels = cpu->kernels) &&
-           (to->a = take_array(held, a, 0, &to->a_count)) && (to->b = take_array(held, b, 0, &to->b_count)) &&
-           (to->y = take_array(held, y, PyBUF_WRITABLE, &y_count)) &&
-           require(to->b_count > 0 && to->a_count % to->b_count == 0 && y_count == to->a_count,
-                   "the sizes do not match");
-}
-
-static PyObject *call_swiglu(PyObject *module, PyObject *args) {
-    buffers held = {.count = 0};
-    operands o = {0};
-    bool ok = take_operands(&held, args, &o) && require(o.a_count == o.b_count, "the sizes do not match");
-    if (ok) o.kernels->swiglu(o.a, o.b, o.y, o.a_count);
-    return finish(&held, ok);
-}
-
-static PyObject *call_rms_norm(PyObject *module, PyObject *args) {
-    buffers held = {.count = 0};
-    operands o = {0};
-    bool ok = take_operands(&held, args, &o);
-    for (size_t i = 0; ok && i < o.a_count; i += o.b_count)
-        o.kernels->rms_norm(o.a + i, o.b, o.eps, o.y + i, o.b_count);
-    return finish(&held, ok);
-}
-
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"processor", make_processor, METH_VARARGS, NULL},
@@ -195,12 +158,10 @@ static PyMethodDef functions[] = {
     {"attention", call_attention, METH_VARARGS, NULL},
     {"chosen_mlp", call_chosen_mlp, METH_VARARGS, NULL},
     {"chosen_attention", call_chosen_attention, METH_VARARGS, NULL},
-    {"swiglu", call_swiglu, METH_VARARGS, NULL},
-    {"rms_norm", call_rms_norm, METH_VARARGS, NULL},
-    {"attention_block", call_attention_block, METH_VARARGS, NULL},
-    {"route", call_route, METH_VARARGS, NULL},
-    {"mlp", call_mlp, METH_VARARGS, NULL},
-    {"add_weighted", call_add_weighted, METH_VARARGS, NULL},
+    {"program", make_program, METH_VARARGS, NULL},
+    {"frame", make_frame, METH_VARARGS, NULL},
+    {"run", call_steps, METH_VARARGS, NULL},
+    {"experts", call_experts, METH_VARARGS, NULL},
     {"guard_mapping", guard_mapping, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "decoder.h"
+#include "experts.h"
+#include "operations.h"
 
 // The buffers that one call, or one matrix, holds.
 typedef struct {
@@ -48,8 +49,13 @@ PyObject *call_chosen_attention(PyObject *module, PyObject *args);
 // binding_mapping.c
 PyObject *guard_mapping(PyObject *module, PyObject *mapping);
 
-// binding_decoder.c
-PyObject *call_attention_block(PyObject *module, PyObject *args);
-PyObject *call_route(PyObject *module, PyObject *args);
-PyObject *call_mlp(PyObject *module, PyObject *args);
-PyObject *call_add_weighted(PyObject *module, PyObject *args);
+// binding_program.c
+PyObject *make_program(PyObject *module, PyObject *args);
+const program *program_in(PyObject *capsule);
+
+// binding_frame.c
+PyObject *make_frame(PyObject *module, PyObject *args);
+PyObject *call_steps(PyObject *module, PyObject *args);
+
+// binding_experts.c
+PyObject *call_experts(PyObject *module, PyObject *args);

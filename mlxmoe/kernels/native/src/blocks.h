@@ -159,11 +159,16 @@ INLINE void q3_k_scales(const uint8_t *b, scaling to) {
 // d | m | 12 bytes of eight 6-bit scales and minimums. The first four of each are the low bits of
 // bytes 0-3 and 4-7; the rest are the nibbles of bytes 8-11 under those bytes' top two bits.
 INLINE void k_scales(const uint8_t *b, scaling to) {
-    UNROLLED for (int i = 0; i < 2; i++) {
-        uint32_t first = word_at(b + 4 + 4 * i);
-        uint64_t last = (word_at(b + 12) >> 4 * i & EVERY_BYTE(15)) | (first >> 2 & EVERY_BYTE(48));
-        two_longs values = {(first & EVERY_BYTE(63)) | last << 32};
-        scale_bytes(i ? -half_at(b + 2) : half_at(b), &values, 8, i ? to.biases : to.scales);
+    UNROLLED for (int first = 0; first < 8; first += LANES) {
+        words all = LOAD_UNITS(0, b), g = (words)(lane_numbers() + first) % 8, is_late = (words)(g > 3);
+        words mask = 63 >> (is_late & 2), nothing = 0x80800000 | (~is_late & 0x8000);
+        // In each lane, the byte with the low bits, and then any with the top two.
+        words scales = look_up(all, nothing | g << 8 | (4 + g + (is_late & 4)));
+        words minimums = look_up(all, nothing | (4 + g) << 8 | (8 + g));
+        scales = (scales & mask) | (scales >> 10 & 48);
+        minimums = (minimums >> (is_late & 4) & mask) | (minimums >> 10 & 48);
+        store_floats(to.scales + first, half_at(b) * to_floats((ints)scales));
+        store_floats(to.biases + first, -half_at(b + 2) * to_floats((ints)minimums));
     }
 }
 

@@ -37,7 +37,7 @@ static size_t scales_size(const matrix *m) {
 static void multiply_gathered(const mlp_plan *plan, size_t first, size_t count, size_t thread) {
     const chosen_mlp *job = plan->job;
     uint8_t *scratch = plan->scratch + thread * plan->scratch_size;
-    uint8_t *room = scratch + TILE_ROWS * row_scratch_size(job->up);
+    uint8_t *room = scratch + product_scratch_size(job->up);
     matrix m = *job->up;
     m.rows = count;
     m.weight = gather(m.weight, weight_size(&m), job->chosen + first, count, &room);
@@ -90,7 +90,7 @@ bool run_chosen_mlp(processor *cpu, const chosen_mlp *job) {
     plane x = prepare_inputs(cpu, job->up, job->x, job->tokens, PACKED_A);
     mlp_plan plan = {cpu->kernels, job, .is_packed = x.data != (const uint8_t *)job->x};
     plan.slice = round_up((width + threads - 1) / threads, LEAST_SLICE);
-    plan.scratch_size = round_up(TILE_ROWS * row_scratch_size(job->up) + gathered, 64);
+    plan.scratch_size = round_up(product_scratch_size(job->up) + gathered, 64);
     plan.scratch = room_for(cpu, THREAD_SCRATCH, threads * plan.scratch_size);
     plan.inputs = room_for(cpu, INPUT_ROWS, job->tokens * sizeof *plan.inputs);
     plan.outputs = room_for(cpu, OUTPUT_ROWS, threads * job->tokens * sizeof *plan.outputs);
@@ -120,7 +120,7 @@ static void attention_task(void *context, size_t task, size_t thread) {
 }
 
 bool run_chosen_attention(processor *cpu, const attention *job, const int32_t *groups, size_t kept) {
-    size_t room = QUERY_BLOCK * round_up(score_room(job), 256); // in steps, or it would grow with every token
+    size_t room = attention_room(job);
     float *scratch = room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * room * sizeof(float));
     if (!scratch) return false;
     attention_plan plan = {cpu->kernels, job, groups, kept, room, scratch};

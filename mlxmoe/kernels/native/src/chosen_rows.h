@@ -32,7 +32,7 @@ INLINE void dot_typed_rows(const matrix *m, float_type type, const int32_t *rows
             UNROLLED for (int r = 0; r < TILE_ROWS; r++) sums[r] =
                 multiply_add(load_scattered(&tile, r, type, at, m->columns - at), input, sums[r]);
         }
-        store_sums(sums, 1, out + first, count - first);
+        store_sums(sums, out + first, count - first);
     }
 }
 

@@ -20,18 +20,12 @@ typedef struct {
     words first, second;
 } codes;
 
-// A step of weights or of activations, with each lane's scale or factor.
-typedef struct {
-    codes codes;
-    floats scale;
-} scaled_step;
-
 // A number for each group of a row.
 typedef struct {
     float *scales, *biases;
 } scaling;
 
-#define EVERY_BYTE(value) ((uint32_t)(value)*0x01010101u)
+#define EVERY_BYTE(value) ((uint32_t)(value) * 0x01010101u)
 
 #if LANES == 4
 #define EACH_UNIT(X) X(0)

@@ -16,7 +16,7 @@ static void decode_codes(const matrix *m, unpacked_row row, float *out) {
     lane_order order = span_of(format_of(m)).order;
     int shift = __builtin_ctzll(m->group);
     for (size_t step = 0; step < step_count(m); step++) {
-        codes c = row.steps[step].codes;
+        codes c = row.steps[step];
         if (order != HALVES) c = (codes){half_in_order(c, order, 0), half_in_order(c, order, 1)};
         for (size_t i = 0, at = step * STEP; i < STEP && at < m->columns; i += LANES, at += LANES) {
             const uint8_t *half = (const uint8_t *)(i / 16 % 2 ? &c.second : &c.first);
@@ -40,6 +40,6 @@ static void decode_row(const matrix *m, size_t row, float *out, void *scratch) {
                 store_floats(out + i, from_e4m3(load_bytes(weight + i)) * scale);
         }
     } else {
-        decode_codes(m, unpack_row(m, row, scratch), out);
+        decode_codes(m, unpack_row(m, row, (float *)scratch + row_room(m)), out);
     }
 }

@@ -32,6 +32,7 @@ INLINE codes affine_codes(const uint8_t *b, int bits) {
     X(AFFINE_6,   affine_codes(b, 6),                      32,  24, HALVES,     4) \
     X(AFFINE_8,   affine_codes(b, 8),                      32,  32, HALVES,     0) \
     X(FP4,        levels(E2M1_CODES, affine_codes(b, 4)),  32,  16, ALTERNATE,  0) \
+    X(FP4_BY_16,  levels(E2M1_CODES, affine_codes(b, 4)),  32,  16, ALTERNATE,  0) \
     X(Q4_0,       q4_0_codes(b, unit),                     32,  18, HALVES,     0) \
     X(Q4_1,       q4_1_codes(b, unit),                     32,  20, HALVES,     0) \
     X(Q5_0,       q5_0_codes(b, unit),                     32,  22, HALVES,     0) \
@@ -60,10 +61,11 @@ INLINE codes affine_codes(const uint8_t *b, int bits) {
 // clang-format on
 
 // The block formats keep their `encoding`; MLX's are told apart by their codes alone.
-enum { FP4 = 100, AFFINE_2 = 102, AFFINE_3, AFFINE_4, AFFINE_5, AFFINE_6, AFFINE_8 = 108 };
+enum { FP4 = 100, FP4_BY_16, AFFINE_2, AFFINE_3, AFFINE_4, AFFINE_5, AFFINE_6, AFFINE_8 = 108 };
 
 INLINE int format_of(const matrix *m) {
-    return has_blocks(m->encoding) ? (int)m->encoding : m->encoding == AFFINE ? FP4 + (int)m->bits : FP4;
+    if (has_blocks(m->encoding)) return m->encoding;
+    return m->encoding == AFFINE ? FP4 + (int)m->bits : m->encoding == NVFP4 ? FP4_BY_16 : FP4;
 }
 
 // A span is the fewest whole steps that are also whole blocks.
@@ -96,10 +98,18 @@ INLINE codes load_codes(int format, const matrix *m, const uint8_t *b, int unit,
     __builtin_unreachable();
 }
 
-// Six, seven or eight. Wider codes take more care on some processors.
+// From four to eight. Wider codes take more care on some processors.
 INLINE int code_bits(int format) {
-    if (format == AFFINE_8 || format == Q8_0 || format == IQ4_NL || format == IQ4_XS) return 8;
-    return format == IQ2_XXS || format == IQ2_XS || format == IQ2_S || format == IQ3_XXS ? 7 : 6;
+    // clang-format off
+    switch (format) {
+    case AFFINE_8: case Q8_0: case IQ4_NL: case IQ4_XS: return 8;
+    case IQ2_XXS: case IQ2_XS: case IQ2_S: case IQ3_XXS: return 7;
+    case AFFINE_6: case Q6_K: case IQ3_S: return 6;
+    case AFFINE_5: case Q5_0: case Q5_1: case Q5_K: case IQ1_S: case IQ1_M:
+    case FP4: case FP4_BY_16: case GGUF_MXFP4: case GGUF_NVFP4: return 5;
+    default: return 4;
+    }
+    // clang-format on
 }
 
 INLINE size_t step_count(const matrix *m) { return (m->columns + STEP - 1) / STEP; }
@@ -132,13 +142,32 @@ INLINE floats block_halves(const uint8_t *from, size_t size, size_t count) {
     return load_float16(halves);
 }
 
+// The same for MXFP4, whose E8M0 scales are halved, as its codes are doubled.
+INLINE floats block_powers(const uint8_t *from, size_t size, size_t count) {
+    words first = {0};
+    if (count >= LANES) { // each is loaded so that it falls in its own lane
+        UNROLLED for (uint32_t i = 0; i < 4; i++) first |=
+            LOAD_UNITS(0, from + size * (4 * u + i) - 4 * i) & (words)(lane_in_unit() == i) & 255;
+    } else
+        for (size_t i = 0; i < count; i++) first[i] = from[size * i];
+    floats half = 0.5f * larger((floats)(first << 23), splat(0x1p-127f));
+    return count >= LANES ? half : select_where(lane_numbers() < (int)count, half, splat(0));
+}
+
+INLINE void some_block_scales(const uint8_t *b, size_t size, int zero, size_t g, size_t count, scaling to) {
+    b += g * size;
+    floats d = size == 17 ? block_powers(b, size, count) : block_halves(b, size, count);
+    store_floats(to.scales + g, d);
+    store_floats(to.biases + g, zero ? (float)-zero * d : block_halves(b + 2, size, count));
+}
+
 // d, then m if `zero` is 0; otherwise the weights are d * (code - zero).
 INLINE void small_block_scales(const uint8_t *b, size_t size, int zero, size_t count, scaling to) {
-    for (size_t g = 0; g < count; g += LANES, b += LANES * size) {
-        floats d = block_halves(b, size, count - g);
-        store_floats(to.scales + g, d);
-        store_floats(to.biases + g, zero ? (float)-zero * d : block_halves(b + 2, size, count - g));
-    }
+    if (count < LANES) return some_block_scales(b, size, zero, 0, count, to);
+    // A whole vector is quicker than a part, so the last overlaps the one before it.
+    if (count % LANES) store_floats(to.scales + count, splat(0)), store_floats(to.biases + count, splat(0));
+    for (size_t g = 0; g < count; g += LANES)
+        some_block_scales(b, size, zero, smaller(g, count - LANES), LANES, to);
 }
 
 INLINE ints load_some_bytes(const uint8_t *from, size_t count) {
@@ -216,13 +245,9 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
         fp4_scales(gathered, false, count, to);
         break;
     }
-    case GGUF_MXFP4: {
-        uint8_t *gathered = (uint8_t *)(to.biases + round_up(count, LANES));
-        for (size_t g = 0; g < count; g++) gathered[g] = b[17 * g];
-        fp4_scales(gathered, true, count, to);
-        break;
-    }
-    case FP4: fp4_scales(row_of(m->scales, row), m->encoding == MXFP4, count, to); break;
+    case GGUF_MXFP4: small_block_scales(b, 17, 12, count, to); break;
+    case FP4:
+    case FP4_BY_16: fp4_scales(row_of(m->scales, row), m->encoding == MXFP4, count, to); break;
     default:
         prefetch(row_of(m->scales, row), PREFETCH_BYTES / 4);
         prefetch(row_of(m->biases, row), PREFETCH_BYTES / 4);
@@ -238,45 +263,39 @@ INLINE int group_shift(int format, const matrix *m) {
 #define GROUP_SHIFT(name, weights, size, group)                                                              \
     case name: return __builtin_ctz(group);
         BLOCK_FORMATS(GROUP_SHIFT)
+    case FP4: return 5;
+    case FP4_BY_16: return 4;
     default: return __builtin_ctzll(m->group);
     }
 }
 
-// For step `i` of the span that starts at `step`.
-INLINE floats lane_scales(const float *scales, size_t step, int i, int shift) {
-    return spread(scales + (step * STEP >> shift) + (i * STEP >> shift), lane_numbers() * 8 >> shift);
-}
-
-INLINE scaling unpack_as(int format, const matrix *m, size_t row, float *scratch, scaled_step *to) {
+INLINE scaling unpack_as(int format, const matrix *m, size_t row, float *scratch, codes *to) {
     span s = span_of(format);
     scaling scaled = scale_row(format, m, row, scratch);
     const uint8_t *start = row_of(m->weight, row);
     size_t whole = whole_spans(s, m, row), steps = step_count(m);
-    int shift = group_shift(format, m);
     uint8_t copy[LARGEST_SPAN];
     for (size_t n = 0; n * s.steps < steps; n++) {
         const uint8_t *b = start + n * s.size;
-        prefetch_run(beyond(b, TILE_ROWS * m->weight.stride), s.size);
+        prefetch_run(beyond(b, m->weight.stride), s.size);
         if (s.steps == 1 && n >= whole) copy_span(m, start, n * s.size, s.size, copy), b = copy;
         UNROLLED for (int i = 0; i < s.steps; i++) *to++ =
-            (scaled_step){load_codes(format, m, b, i * UNITS, row_indices(m, scratch) + n * s.steps + i),
-                          lane_scales(scaled.scales, n * s.steps, i, shift)};
+            load_codes(format, m, b, i * UNITS, row_indices(m, scratch) + n * s.steps + i);
     }
     return scaled;
 }
 
-// A whole row, for when it will be used more than once. It lies in `scratch`, after room for its floats.
+// A whole row, for when it will be used more than once. It lies in `unpacked_floats` of scratch.
 typedef struct {
-    const scaled_step *steps;
+    const codes *steps;
     scaling groups;
 } unpacked_row;
 
 static unpacked_row unpack_row(const matrix *m, size_t row, float *scratch) {
-    float *groups = scratch + row_room(m);
-    scaled_step *steps = (scaled_step *)(groups + 4 * group_room(m));
+    codes *steps = (codes *)(scratch + 4 * group_room(m));
     switch (format_of(m)) {
 #define UNPACK(name, ...)                                                                                    \
-    case name: return (unpacked_row){steps, unpack_as(name, m, row, groups, steps)};
+    case name: return (unpacked_row){steps, unpack_as(name, m, row, scratch, steps)};
         CODE_FORMATS(UNPACK)
     }
     __builtin_unreachable();

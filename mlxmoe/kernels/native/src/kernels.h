@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "local.h"
+
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } float_type;
 
 // GGUF's formats: name, weights and bytes in a block, weights that share a scale.
@@ -156,21 +158,44 @@ static inline const uint8_t *head_row(heads h, size_t batch, size_t head, size_t
 typedef struct {
     size_t batches, query_heads, key_heads, queries, keys, key_size, value_size;
     heads q;    // float32
-    heads k, v; // of `type`
+    heads k, v; // of `type`; or, with `bits`, rows of codes
     float_type type;
+    size_t bits, group;
     float scale;
     bool causal;        // the last query sees every key
+    size_t window;      // optional: the most keys that a causal query sees
     heads mask;         // optional; a row holds one float32 per key, added to the scores
     const float *sinks; // optional; one extra score per query head, which has no value
     float *out;         // [batch, query head, query, value channel]
     bool out_by_query;  // the two middle axes of `out` are swapped
 } attention;
 
+// A row of a quantized cache: AFFINE codes, then a scale and a bias of `type` for each group.
+// Up to one more row may be read after it.
+static inline size_t cached_row_size(size_t channels, float_type type, size_t bits, size_t group) {
+    return bits ? channels * bits / 8 + channels / group * 2 * float_size(type) : channels * float_size(type);
+}
+
 enum {
-    MAX_LANES = 16,  // floats in the widest vector
-    TILE_ROWS = 4,   // weight rows multiplied at once
-    QUERY_BLOCK = 12 // query rows that share one pass over the keys
+    MAX_LANES = 16,    // floats in the widest vector
+    TILE_ROWS = 4,     // weight rows multiplied at once
+    PANEL_ROWS = 32,   // the most that are multiplied at once by many tokens
+    QUERY_BLOCK = 12,  // query rows that share one pass over the keys
+    KEY_BLOCK = 64,    // keys that stay in the processor's cache while those queries meet them
+    STATE_COLUMNS = 32 // of a recurrent state, which go through the tokens together
 };
+
+// STATE_COLUMNS value channels of one head of a recurrent layer. For each token:
+//
+//   state = decay * state + k (x) u      out = q . state
+//
+// where u is v (Mamba 2), or with `beta`, beta * (v - k . decayed state) (the gated delta rule).
+typedef struct {
+    float *state; // [key channel, STATE_COLUMNS]
+    size_t tokens, key_size, columns;
+    plane q, k, v, decay, beta, out; // a row of floats for each token
+    bool decays_by_channel;          // of the keys; otherwise one number serves the head
+} recurrence;
 
 typedef struct {
     const char *name;
@@ -181,8 +206,8 @@ typedef struct {
     void (*decode_row)(const matrix *m, size_t row, float *out, void *scratch);
     // `first` counts the query rows (position-major) that share the key head.
     void (*attend)(const attention *a, size_t batch, size_t key_head, size_t first, void *scratch);
-    void (*swiglu)(const float *gate, const float *up, float *out, size_t n);
-    void (*rms_norm)(const float *x, const float *weight, float eps, float *out, size_t n);
+    void (*recur)(const recurrence *r);
+    void (*run_local)(const operation *operations, size_t count, const row_memory *memory);
     void (*rotate_input)(const matrix *m, const float *x, bool exact, plane to);
     void (*multiply_trellis)(const trellis_product *p, size_t first, size_t end, void *scratch);
     // For PLAIN matrices: out[i] = m[rows[i]] . x, and y += the sum of scales[i] * m[rows[i]].
@@ -193,10 +218,20 @@ typedef struct {
 // Scratch for one row, in floats: its values; scales, biases, and as much again to work in; its codes.
 static inline size_t row_room(const matrix *m) { return round_up(m->columns, 8 * MAX_LANES); }
 static inline size_t group_room(const matrix *m) { return round_up(row_room(m) / 16, MAX_LANES) + MAX_LANES; }
+static inline size_t unpacked_floats(const matrix *m) { return 4 * group_room(m) + row_room(m) / 4; }
 static inline size_t row_scratch_size(const matrix *m) {
-    return sizeof(float) * (row_room(m) + 4 * group_room(m) + row_room(m) / 8 * 3);
+    return sizeof(float) * (row_room(m) + unpacked_floats(m));
 }
-static inline size_t score_room(const attention *a) { return round_up(a->keys, MAX_LANES); }
+// For a product, in bytes: a panel, and half of its rows as they are unpacked. A tile's rows take less.
+static inline size_t product_scratch_size(const matrix *m) {
+    return sizeof(float) * (PANEL_ROWS + MAX_LANES) * unpacked_floats(m);
+}
+static inline size_t score_room(const attention *a) { return round_up(a->keys, MAX_LANES) + MAX_LANES; }
+// One thread's, in floats. It grows in steps, or it would with every token.
+static inline size_t attention_room(const attention *a) {
+    size_t widest = a->key_size > a->value_size ? a->key_size : a->value_size;
+    return QUERY_BLOCK * round_up(score_room(a), 256) + (a->bits ? KEY_BLOCK * widest : 0);
+}
 
 extern const instruction_set avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 

@@ -30,7 +30,7 @@ INLINE void float_dots(const float_tile *tile, float_type type, const void *cons
     size_t at = 0;
     for (; at + LANES <= tile->columns; at += LANES) float_step(tile, type, inputs, count, at, LANES, sums);
     if (at < tile->columns) float_step(tile, type, inputs, count, at, tile->columns - at, sums);
-    UNROLLED for (int t = 0; t < count; t++) store_sums(sums[t], 1, outputs[t] + row, end_row - row);
+    UNROLLED for (int t = 0; t < count; t++) store_sums(sums[t], outputs[t] + row, end_row - row);
 }
 
 INLINE void typed_float_tile(const float_tile *tile, float_type type, const product *p, size_t row, size_t t,

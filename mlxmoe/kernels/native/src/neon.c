@@ -35,10 +35,6 @@ INLINE ints load_bytes(const void *from) {
 INLINE words join_units(const void *const from[1]) { return load_words(from[0]); }
 INLINE words look_up(words table, words index) { return (words)vqtbl1q_u8((bytes)table, (bytes)index); }
 
-INLINE floats spread(const float *from, ints index) {
-    return (floats)look_up(load_words(from), (words)(index * 0x04040404 + 0x03020100));
-}
-
 INLINE words negate_where(words v, words flags) {
     return (words)vbslq_u8(vtstq_u8((bytes)flags, (bytes)flags), -(bytes)v, (bytes)v);
 }
@@ -49,20 +45,15 @@ INLINE void unzip(words a, words b, words *even, words *odd) {
 }
 
 // Assembly, because compilers disagree on how one file may turn the extension on.
-INLINE ints add_signed_dot(ints sum, words w, words x) {
+INLINE ints add_dot(ints sum, words w, words x, int bits) {
+    if (bits == 8) w ^= 0x80808080;
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
     return sum;
 }
 
-INLINE floats as_factor(floats whole) { return whole; }
-
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
-    return to_floats(add_signed_dot(add_signed_dot((ints){0}, w0, x0), w1, x1)) * factor;
-}
-
-INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
-    return dot_small(w0 ^ 0x80808080, w1 ^ 0x80808080, x0, x1, factor, 7);
-}
+INLINE int dots_that_fit(int bits) { return 8; }
+INLINE ints whole_sum(ints sum, int bits) { return sum; }
+INLINE ints add_pairs(ints a, ints b, bool are_short) { return vpaddq_s32(a, b); }
 
 INLINE words pick_lanes(words v, ints index) { return look_up(v, (words)(index * 0x04040404 + 0x03020100)); }
 INLINE shorts add_byte_pairs(words v) { return vpaddlq_u8((bytes)v); }

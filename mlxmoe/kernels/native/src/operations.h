@@ -14,17 +14,6 @@ typedef struct {
     float *y;
 } matmul;
 
-// down(swiglu(gate(x), up(x))), for each token and each of the `per_token` matrices that it names.
-typedef struct {
-    const matrix *const *gate, *const *up, *const *down;
-    size_t matrix_count;
-    const int32_t *which; // where it is negative, the output is left as it is
-    size_t tokens, per_token;
-    const float *x;
-    float *y;
-} mlp;
-
 bool run_matmul(processor *cpu, const matmul *job);
-bool run_mlp(processor *cpu, const mlp *job);
 bool run_attention(processor *cpu, const attention *job);
 bool run_lookup(processor *cpu, const matrix *m, const int32_t *rows, size_t count, float *out);

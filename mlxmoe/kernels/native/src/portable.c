@@ -3,13 +3,13 @@
 #define SMALL_CODE // few processors need this set, and unrolling it would double the time to install
 #include "vector_types.h"
 
-// `dot_bytes` subtracts this from each code, for processors that want signed ones.
+// `add_dot` subtracts this from each code of eight bits, for processors that want signed ones.
 enum { BYTE_OFFSET = 0 };
 
 INLINE words load_first(const void *from, size_t size) { return copy_first(from, size); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 
-// The sum of each vector's lanes; the order of additions is the same for all four.
+// The sum of each vector's lanes: of neighbours first, then of neighbouring sums, and so on.
 INLINE void sum_four(const floats v[4], float sums[4]) {
     for (int i = 0; i < 4; i++) sums[i] = (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
 }
@@ -45,11 +45,6 @@ INLINE ints load_bytes(const void *from) {
 // 16 bytes from each address: four lanes, which are called a unit.
 INLINE words join_units(const void *const from[LANES / 4]) { return load_words(from[0]); }
 
-// Lane i of the result is from[index[i]]. Each index is below LANES / 2; up to LANES floats are read.
-INLINE floats spread(const float *from, ints index) {
-    return (floats){from[index[0]], from[index[1]], from[index[2]], from[index[3]]};
-}
-
 // Within each unit, byte i of the result is table[index[i]]; each index is below 16, or from 128 for a zero.
 INLINE words look_up(words table, words index) {
     bytes found = {0};
@@ -69,22 +64,20 @@ INLINE void unzip(words a, words b, words *even, words *odd) {
     *odd = (words){a[1], a[3], b[1], b[3]};
 }
 
-// Whole numbers below 2^14, in whatever form the two functions below take them.
-INLINE floats as_factor(floats whole) { return whole; }
-
-// Per lane, a factor times eight products of an unsigned byte of w and the signed byte of x beside it.
-INLINE floats dot_bytes(words w0, words w1, words x0, words x1, floats factor) {
-    ints sum = {0};
-    UNROLLED for (int shift = 0; shift < 32; shift += 8) {
-        sum += (ints)(w0 >> shift & 255) * ((ints)(x0 << (24 - shift)) >> 24);
-        sum += (ints)(w1 >> shift & 255) * ((ints)(x1 << (24 - shift)) >> 24);
-    }
-    return to_floats(sum) * factor;
+// Adds to each lane four products: an unsigned byte of w, of so many `bits`, times the signed byte of x
+// beside it. The sum is in whatever form suits the processor, and has room for `dots_that_fit` of these.
+INLINE ints add_dot(ints sum, words w, words x, int bits) {
+    UNROLLED for (int shift = 0; shift < 32; shift += 8) sum +=
+        (ints)(w >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
+    return sum;
 }
 
-// The same for bytes of w that have only six or seven `bits`, and without BYTE_OFFSET.
-INLINE floats dot_small(words w0, words w1, words x0, words x1, floats factor, int bits) {
-    return dot_bytes(w0, w1, x0, x1, factor);
+INLINE int dots_that_fit(int bits) { return 8; }
+INLINE ints whole_sum(ints sum, int bits) { return sum; }
+
+// Within each unit, the sums of neighbouring lanes of a, then of b. `are_short` if all would fit in 16 bits.
+INLINE ints add_pairs(ints a, ints b, bool are_short) {
+    return (ints){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]};
 }
 
 // Lane i of the result is lane index[i] of v.

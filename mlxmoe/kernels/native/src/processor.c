@@ -24,13 +24,23 @@ typedef struct {
 } row_job;
 
 static void row_task(void *context, size_t task, size_t thread) {
-    (void)thread;
     const row_job *job = context;
     for (size_t row = task * ROWS_PER_TASK; row < smaller((task + 1) * ROWS_PER_TASK, job->count); row++)
-        job->function(job->context, row);
+        job->function(job->context, row, thread);
 }
 
 void for_each_row(processor *cpu, row_function *function, const void *context, size_t count) {
     row_job job = {function, context, count};
     pool_run(cpu->pool, row_task, &job, (count + ROWS_PER_TASK - 1) / ROWS_PER_TASK);
+}
+
+size_t owner_of(const size_t *ends, size_t count, size_t *task) {
+    size_t low = 0, high = count - 1;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (ends[middle] > *task) high = middle;
+        else low = middle + 1;
+    }
+    *task -= low ? ends[low - 1] : 0;
+    return low;
 }

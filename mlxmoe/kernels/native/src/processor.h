@@ -8,6 +8,8 @@
 typedef enum {
     THREAD_SCRATCH,
     PRODUCTS,
+    TASK_ENDS,
+    WHICH,
     PLACES,
     SORTED,
     INPUT_ROWS,
@@ -15,10 +17,8 @@ typedef enum {
     PACKED_A,
     PACKED_B,
     PACKED_C,
+    PACKED_D,
     FLOATS_A,
-    FLOATS_B,
-    FLOATS_C,
-    FLOATS_D,
     TRELLIS_PRODUCTS,
     TRELLIS_INPUT_BLOCKS,
     BUFFER_COUNT
@@ -37,5 +37,9 @@ void *room_for(processor *cpu, buffer which, size_t size);
 void free_buffers(processor *cpu);
 
 // Calls `function` for each of `count` rows, on several threads if there are many.
-typedef void row_function(const void *context, size_t row);
+typedef void row_function(const void *context, size_t row, size_t thread);
 void for_each_row(processor *cpu, row_function *function, const void *context, size_t count);
+
+// For tasks that are numbered through several jobs, each of which `ends` somewhere: the job that has this
+// task, which is then renumbered within it.
+size_t owner_of(const size_t *ends, size_t count, size_t *task);

@@ -22,7 +22,7 @@ typedef struct {
     plane packed;
 } packing;
 
-static void pack_row(const void *context, size_t row) {
+static void pack_row(const void *context, size_t row, size_t thread) {
     const packing *job = context;
     job->kernels->pack(job->matrix, job->x + row * job->matrix->columns, (void *)row_of(job->packed, row));
 }
@@ -38,35 +38,39 @@ plane prepare_inputs(processor *cpu, const matrix *m, const float *x, size_t cou
 typedef struct {
     const processor *cpu;
     const product *products;
-    size_t task_rows, tasks_per_product, scratch_size;
+    size_t count, *ends; // of each product's tasks
+    size_t task_rows, scratch_size;
     uint8_t *scratch;
 } multiplying;
 
 static void multiply_task(void *context, size_t task, size_t thread) {
     const multiplying *job = context;
-    product part = job->products[task / job->tasks_per_product];
-    if (is_trellis(part.matrix->encoding)) return;
-    part.first_row = task % job->tasks_per_product * job->task_rows;
+    size_t number = owner_of(job->ends, job->count, &task);
+    product part = job->products[number];
+    part.first_row = task * job->task_rows;
     part.end_row = smaller(part.first_row + job->task_rows, part.matrix->rows);
     void *scratch = job->scratch + thread * job->scratch_size;
     if (takes_packed(job->cpu, part.matrix)) job->cpu->kernels->multiply_packed(&part, scratch);
     else job->cpu->kernels->multiply_floats(&part, scratch);
 }
 
+static size_t rows_left(const product *p) { return is_trellis(p->matrix->encoding) ? 0 : p->matrix->rows; }
+
 bool run_products(processor *cpu, const product *products, size_t count) {
     if (!run_trellis_products(cpu, products, count)) return false;
-    size_t rows = 0;
-    for (const product *p = products; p < products + count; p++)
-        if (!is_trellis(p->matrix->encoding) && p->matrix->rows > rows) rows = p->matrix->rows;
+    size_t rows = 0, tasks = 0;
+    for (size_t i = 0; i < count; i++) rows += rows_left(products + i);
     if (rows == 0) return true;
     const matrix *first = products[0].matrix; // they all have as many columns
-    multiplying job = {cpu, products, .scratch_size = TILE_ROWS * row_scratch_size(first)};
-    size_t even_share = (count * rows - 1) / (TASKS_PER_THREAD * pool_size(cpu->pool)) + 1;
-    // In whole cache lines of output.
-    job.task_rows = round_up(smaller((TASK_SIZE - 1) / first->columns + 1, even_share), 16);
-    job.tasks_per_product = (rows + job.task_rows - 1) / job.task_rows;
-    if (!(job.scratch = room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * job.scratch_size))) return false;
-    pool_run(cpu->pool, multiply_task, &job, count * job.tasks_per_product);
+    multiplying job = {cpu, products, count, .scratch_size = product_scratch_size(first)};
+    size_t even_share = (rows - 1) / (TASKS_PER_THREAD * pool_size(cpu->pool)) + 1;
+    job.task_rows = round_up(smaller((TASK_SIZE - 1) / first->columns + 1, even_share), PANEL_ROWS);
+    job.ends = room_for(cpu, TASK_ENDS, count * sizeof *job.ends);
+    job.scratch = room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * job.scratch_size);
+    if (!job.ends || !job.scratch) return false;
+    for (size_t i = 0; i < count; i++)
+        job.ends[i] = tasks += (rows_left(products + i) + job.task_rows - 1) / job.task_rows;
+    pool_run(cpu->pool, multiply_task, &job, tasks);
     return true;
 }
 

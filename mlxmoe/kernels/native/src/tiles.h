@@ -4,17 +4,16 @@
 #include "vector_math.h"
 
 // Activation rows kept in the processor's cache while the weights pass by.
-enum { INPUT_BLOCK = 48, INPUT_BYTES = 200000 };
+enum { INPUT_BLOCK = 48 };
 enum { PREFETCH_BYTES = 2048 };
 
 // A short last tile repeats its last row, so that one code path serves every row.
 INLINE size_t tile_row(size_t first, size_t index, size_t end) { return smaller(first + index, end - 1); }
 
-INLINE void store_sums(const floats sums[TILE_ROWS], float scale, float *out, size_t rows) {
+INLINE void store_sums(const floats sums[TILE_ROWS], float *out, size_t rows) {
     typedef float four __attribute__((vector_size(16)));
     four totals;
     sum_four(sums, (float *)&totals);
-    totals *= scale;
     if (rows >= TILE_ROWS) memcpy(out, &totals, sizeof totals);
     else memcpy(out, &totals, rows * sizeof(float));
 }

@@ -1,1 +1,0 @@
-"""The common decoder layer as a few native calls, with no MLX between them."""
