@@ -170,6 +170,7 @@ class Session:
         (self.chat if is_open else chat).delete()
         if is_open:
             self.switch_to(Chat(system=self.chat.system))
+        mlxmoe.forget_prefixes(chat.id)
         self.emit(Notice(f"Deleted {chat.title!r}."))
 
     def save(self) -> bool:
@@ -319,7 +320,7 @@ class Session:
         self, model: mlxmoe.Model, messages: list[Message], on_progress: Callable[[mlxmoe.Progress], None]
     ) -> Iterator[mlxmoe.Chunk]:
         options: dict[str, Any] = model.sampling | self.sampling | {"cancel": self.cancel, "on_progress": on_progress}
-        system = self.chat.system
+        options["cache_label"], system = self.chat.id if self.saves else None, self.chat.system  # for /delete
         if self._is_completion(model):
             pieces = [("\n\n" if m.role == "user" and n else "") + m.content for n, m in enumerate(messages)]
             options.setdefault("max_tokens", max(COMPLETION_TOKENS, options.get("min_tokens", 0)))

@@ -172,3 +172,21 @@ async def test_delete_asks_first(talker):
         await user.press("y")
         await user.settle()
         assert not trip.exists()
+
+
+async def test_a_resumed_chat_comes_from_the_disk_cache_until_it_is_deleted(olmoe, home):
+    def cached_bytes():
+        return sum(path.stat().st_size for path in (home / "prefixes").rglob("*") if path.is_file())
+
+    async with chatting(olmoe, max_tokens=3) as user:
+        await user.say("q" * 700)
+    async with chatting(olmoe, chat=saved_chats()[0][0], max_tokens=3) as user:
+        await user.say("more")
+        from_disk = user.session.model.stats().disk_cached_tokens
+        assert from_disk > 600
+        assert f"0 from memory, {from_disk} from disk" in user.screen
+        assert cached_bytes() > 0
+        await user.say("/delete")
+        await user.press("y")
+        await user.settle()
+    assert cached_bytes() == 0  # even once the model, which had them in memory, has closed
