@@ -23,7 +23,6 @@ from tests.support.serving import serving
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL_ID = re.compile(r'"(owner|ibm-granite|mlx-community)/[^"]+"')
-UNWRITTEN = ("tools.md",)  # linked to already
 QUICK_COMMANDS = ("generate", "recommend", "pull", "models", "rm", "info", "convert", "perplexity")
 
 
@@ -65,18 +64,17 @@ def test_links_lead_to_something_in_the_repository(page):
         if not link.startswith("https://"):
             path, _, anchor = link.partition("#")
             target = (page.parent / path).resolve() if path else page
-            if target.name in UNWRITTEN and not target.exists():
-                continue
             assert target.exists(), link
             assert target.is_relative_to(ROOT), link
             assert not anchor or anchor in anchors(target), link
 
 
 @each_page()
-def test_named_files_exist(page):
+def test_named_files_are_in_the_repository(page):
     text = page.read_text("utf-8")
     for name in re.findall(r"(?<![\w/.])(?:benchmarks|scripts|tests)/[\w/.]+\.(?:py|sh|json)\b", text):
         assert (ROOT / name).exists(), name
+    assert not re.findall(r"[`\s]\.\./\w+", text)
 
 
 def test_the_index_has_every_page():
