@@ -7,7 +7,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
-from mlxmoe.models.recorded.recorder import recorded_sizes
+from mlxmoe.kernels.native.recording.steps import Unrecordable
+from mlxmoe.models.recorded.recorder import record, recorded_sizes
 from tests.support import tiny
 from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY, config_of
 from tests.support.running import needs_native, smallest_cache, until_asleep
@@ -50,6 +51,12 @@ def test_every_family_is_recorded_but_a_known_few():
     skeletons = {family: build_skeleton(config_of(family)) for family in (*MAIN, *OTHERS, *DENSE, "opt")}
     sizes = {family: recorded_sizes(model, list(expert_layers(model))) for family, model in skeletons.items()}
     assert {family for family, found in sizes.items() if not found} == UNRECORDED
+
+
+def test_a_family_whose_prefill_sees_more_than_its_decoding_is_not_recorded():
+    config = config_of("llama", sliding_window=8) | {"model_type": "plamo3"}
+    with pytest.raises(Unrecordable, match="longer window"):
+        record(build_skeleton(config), [], None, is_skeleton=True)
 
 
 @pytest.mark.parametrize(("family", "changes"), [*RECORDED, BY_LENGTH])

@@ -34,6 +34,8 @@ class RecordedCache:
         return self._position + 1 if self.keys_and_values else mx.array(self._position)
 
     def make_mask(self, tokens: int, window_size: int | None = None, return_array: bool = False) -> Window | None:
+        if window_size and self.window and window_size > self.window:
+            raise Unrecordable("its prefill has a longer window than its decoding")
         return Window(window_size) if window_size and window_size != self.window else None
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple["Held", "Held"]:
