@@ -52,7 +52,9 @@ def main(source: str, length: int) -> None:
             read, chunk = first_token(model, prompt)
             kept = first_token(model, prompt)[0]
             assert (chunk.token, chunk.stats.disk_cached_tokens) == (expected.token, length - 1)
-            print(f"computed {computed:.2f} s, from disk {read:.2f} s ({computed / read:.0f}x), from memory {kept:.2f} s")
+            print(
+                f"computed {computed:.2f} s, from disk {read:.2f} s ({computed / read:.0f}x), from memory {kept:.2f} s"
+            )
             ratios = [decoding(model, seed) / decoding(plain, seed) for seed in range(1, 1 + ROUNDS)]
         print(f"decoding with writes, over without: {statistics.median(ratios):.3f} of {np.round(ratios, 3)}")
 

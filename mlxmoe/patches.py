@@ -3,13 +3,16 @@
 Each alters one model's objects. Modules and classes stay as they are for everyone else in the process.
 """
 
+import gc
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 ATTENTION = "scaled_dot_product_attention"
+_COMPILED = type(mx.compile(lambda x: x))
 
 
 def override(layer: nn.Module, **methods: Callable[..., Any]) -> None:
@@ -71,6 +74,36 @@ class Redirection:
         if self._follows_calls and isinstance(value, type) and hasattr(value, "sanitize"):  # called without an object
             return self._class(value)
         return value
+
+
+def with_stand_in(model: nn.Module, name: str, stand_ins: dict[int, Any]) -> nn.Module:
+    """A twin in which the methods and helpers that use this name find the stand-ins, even helpers that are compiled."""
+
+    def helpers_of(function: FunctionType) -> dict[int, FunctionType]:
+        named = (function.__globals__.get(each) for each in function.__code__.co_names)
+        found = {id(value): _uncompiled(value) for value in named}
+        return {key: helper for key, helper in found.items() if helper and name in helper.__code__.co_names}
+
+    def applies_to(function: FunctionType) -> bool:
+        return name in function.__code__.co_names or bool(helpers_of(function))
+
+    def redirected(helper: FunctionType) -> FunctionType:
+        return _with_globals(
+            helper, {key: stand_ins.get(id(value), value) for key, value in helper.__globals__.items()}
+        )
+
+    methods = [each for module in model.modules() for kind in type(module).__mro__ for each in vars(kind).values()]
+    for method in {each for each in methods if isinstance(each, FunctionType)}:
+        for key, helper in helpers_of(method).items():
+            stand_ins[key] = redirected(helper) if key == id(helper) else mx.compile(redirected(helper))
+    twin: nn.Module = Redirection(stand_ins, applies_to, follows_calls=False).twin(model)
+    return twin
+
+
+def _uncompiled(value: Any) -> FunctionType | None:
+    """`mx.compile` keeps its function where only the garbage collector looks."""
+    within = gc.get_referents(value) if type(value) is _COMPILED else [value]
+    return next((each for each in within if isinstance(each, FunctionType)), None)
 
 
 def _with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType:

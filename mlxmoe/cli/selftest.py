@@ -69,6 +69,8 @@ def run_all() -> Iterator[Result]:
         for encoding in (Exl3.of(8, "mul1"), Exl3.of(6, "mcg"), Exl3.of(12, "3inst"), Exl3.of(16, MIXED)):
             for dtype, bound in metal.BOUNDS.items():
                 yield _check(f"mlx: {encoding}, {dtype}", bound, partial(metal.kernel_error, encoding, dtype))
+        for dtype in metal.BOUNDS:
+            yield _check(f"mlx: the router's selection, {dtype}", 0, partial(metal.kernel_error, metal.ROUTER, dtype))
         yield from block_checks(KINDS)
     with tempfile.TemporaryDirectory() as folder:
         if machine.has_gpu():

@@ -16,7 +16,9 @@ from mlxmoe.kernels.dtypes import Host, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, OnHalves, Projection, Weights
+from mlxmoe.kernels.metal import check
 from mlxmoe.kernels.metal.blocks import TILES_FROM, BlockEmbedding, BlockLinear, BlockMultiLinear, Blocks
+from mlxmoe.kernels.metal.router import with_router_kernel
 from mlxmoe.kernels.metal.trellis import Trellises, TrellisLinear
 
 # Otherwise newer GPUs multiply float32 with a shorter mantissa, and the exact mode is not exact.
@@ -51,6 +53,8 @@ class MlxBackend:
         return _Experts(mlp)
 
     def adapt(self, model: nn.Module) -> nn.Module:
+        if machine.has_gpu() and (passed := [each for each in check.BOUNDS if not check.problem([check.ROUTER], each)]):
+            model = with_router_kernel(model, list(map(mlx_type, passed)))
         # A module finds its children only after an ordinary lookup has failed, which is slow. None is swapped now.
         for module in model.modules():
             vars(module).update({name: child for name, child in module.items() if isinstance(child, nn.Module)})

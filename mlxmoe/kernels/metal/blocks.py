@@ -1,7 +1,7 @@
 """Multiplies by GGUF's blocks where they lie, with the Metal kernels beside this file."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -50,12 +50,6 @@ def _codebook(kind: str) -> mx.array:
     return mx.array(np.array(getattr(decoder, "kvalues", [0] * 16), np.float32).view(np.uint32))
 
 
-@lru_cache(maxsize=256)
-def _sizes(*sizes: int) -> mx.array:
-    """Sizes are inputs, not template arguments, so that every model runs the very code that was checked."""
-    return mx.array(sizes, mx.uint32)
-
-
 class Blocks:
     """A matrix, or a stack of them."""
 
@@ -73,7 +67,7 @@ class Blocks:
         With a gate, this is up, and the result is their SwiGLU. A stack whose matrices hold both is its own gate.
         """
         outputs, rows = self.outputs // 2 if gate is self else self.outputs, slots.size
-        sizes = _sizes(outputs, rows * self.inputs // x.size)
+        sizes = library.sizes(outputs, rows * self.inputs // x.size)
         y: mx.array = self._vector(
             inputs=[x, slots.astype(mx.uint32), self._array, (gate or self)._array, self._codebook, sizes],
             template=[("T", x.dtype), ("OUTPUTS", VECTOR_OUTPUTS), ("GATED", gate is not None)],
@@ -87,7 +81,7 @@ class Blocks:
     def by_tiles(self, x: mx.array, slots: mx.array) -> mx.array:
         """The same, for slots that are sorted, with a row of x for each."""
         y: mx.array = self._tiles(
-            inputs=[x, slots.astype(mx.uint32), self._array, self._codebook, _sizes(slots.size)],
+            inputs=[x, slots.astype(mx.uint32), self._array, self._codebook, library.sizes(slots.size)],
             template=[("T", x.dtype)],
             output_shapes=[(*slots.shape, 1, self.outputs)],
             output_dtypes=[x.dtype],

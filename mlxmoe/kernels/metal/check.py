@@ -19,22 +19,26 @@ from mlxmoe.kernels.dtypes import Host, mlx_type
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.metal.blocks import Blocks
+from mlxmoe.kernels.metal.router import order_of
 from mlxmoe.kernels.metal.trellis import Trellises
 from mlxmoe.kernels.samples import Sample, relative_error, row_unit
 
 # On the largest error, as a share of the largest value. The narrower types round only the result.
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
+ROUTER = "router"  # is checked as an encoding is
+
+Subject = Encoding | str
 Results = Iterator[tuple[mx.array, Host]]  # each with what it should be
 
 
-def problem(encodings: Iterable[Encoding], dtype: str) -> str | None:
+def problem(encodings: Iterable[Subject], dtype: str) -> str | None:
     """Why the kernels cannot be trusted with these; None if they can. Metal compiles each apart, so each is tried."""
     cases = ((encoding, each) for encoding in dict.fromkeys(encodings) for each in dict.fromkeys(("float32", dtype)))
     return next(filter(None, (_problem(*case) for case in cases)), None)
 
 
-def _problem(encoding: Encoding, dtype: str) -> str | None:
+def _problem(encoding: Subject, dtype: str) -> str | None:
     try:
         error = float(_record(encoding, dtype).read_text())
     except (OSError, ValueError):
@@ -45,19 +49,22 @@ def _problem(encoding: Encoding, dtype: str) -> str | None:
     return None if error <= BOUNDS[dtype] else f"disagrees with the reference ({encoding}: an error of {error:.1e})"
 
 
-def kernel_error(encoding: Encoding, dtype: str) -> float:
+def kernel_error(encoding: Subject, dtype: str) -> float:
     """Measures it anew, and remembers it. A kernel that cannot run leaves no record, as the cause may pass."""
-    record, results = _record(encoding, dtype), _trellis_results if isinstance(encoding, Exl3) else _block_results
+    record, rng = _record(encoding, dtype), np.random.default_rng(0)
     with suppress(OSError):
         record.unlink()
-    pairs = results(encoding, mlx_type(dtype), np.random.default_rng(0))
+    if isinstance(encoding, str):
+        pairs = _router_results(mlx_type(dtype), rng)
+    else:
+        pairs = (_trellis_results if isinstance(encoding, Exl3) else _block_results)(encoding, mlx_type(dtype), rng)
     error = float(np.max([relative_error(y.astype(mx.float32).reshape(right.shape), right) for y, right in pairs]))
     with suppress(StorageError):  # then the next load measures it again
         write_atomically(record, f"{error}\n")
     return error
 
 
-def _record(encoding: Encoding, dtype: str) -> Path:
+def _record(encoding: Subject, dtype: str) -> Path:
     return cache_folder("kernels") / hashlib.sha256(repr((_setting(), encoding, dtype)).encode()).hexdigest()[:32]
 
 
@@ -67,6 +74,13 @@ def _setting() -> tuple[object, ...]:
     own = sorted((file.name, file.read_bytes()) for file in files(__package__).iterdir() if file.is_file())
     system = machine.chip(), machine.has_gpu(), platform.platform(), platform.version()
     return *system, version("mlx"), version("gguf"), hashlib.sha256(repr(own).encode()).hexdigest()
+
+
+def _router_results(dtype: mx.Dtype, rng: np.random.Generator) -> Results:
+    """Against MLX's sort, which on Metal is its `argpartition` too. Any difference is an error of 1."""
+    for count in (8, 60, 1024):
+        scores = mx.array(rng.choice([-np.inf, -1.5, -0.0, 0.0, 0.25, 0.25, 3.0, np.nan], (3, count))).astype(dtype)
+        yield mx.array_equal(order_of(scores), mx.argsort(scores, axis=-1))[None], np.ones(1)
 
 
 def _trellis_results(encoding: Encoding, dtype: mx.Dtype, rng: np.random.Generator) -> Results:

@@ -21,3 +21,9 @@ def kernel(name: str, inputs: tuple[str, ...], output: str, variant: str = "", d
 @lru_cache(maxsize=32)
 def numbers(count: int, step: int) -> mx.array:
     return mx.array(np.arange(count, dtype=np.uint32) * step)
+
+
+@lru_cache(maxsize=256)
+def sizes(*values: int) -> mx.array:
+    """Sizes are inputs, not template arguments, so that every model runs the very code that was checked."""
+    return mx.array(values, mx.uint32)
