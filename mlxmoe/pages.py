@@ -1,9 +1,17 @@
 """Memory straight from the system, which takes none until it is written, and can be given back in part."""
 
 import ctypes
+import math
 import mmap
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+LEAST_MAPPED = 1 << 18  # bytes of an array that has a mapping to itself
 _MAP_FIXED = 0x10  # on macOS and Linux alike
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
@@ -12,6 +20,20 @@ _mmap.restype = ctypes.c_void_p
 
 def reserve(size: int) -> mmap.mmap:
     return mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE)
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """An array whose memory goes back to the system when it is freed. `malloc` might keep it."""
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) < LEAST_MAPPED:
+        return np.empty(shape, dtype)
+    prefer_large_pages(memory := reserve(size))
+    return np.ndarray(shape, dtype, memory)
+
+
+def prefer_large_pages(memory: mmap.mmap) -> None:
+    """A processor finds them sooner, and a disk, which is given a list of the pages, fills them faster."""
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def release(memory: mmap.mmap, start: int, end: int) -> None:

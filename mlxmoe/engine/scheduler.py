@@ -112,14 +112,14 @@ class Scheduler:
         """The memory that the sequences lack, in tokens. For a newcomer, all need room to grow."""
         kv = self._kv
         sizes = {each: kv.size_of(each.cache) for each in self.sequences if each.cache is not None}
-        # What one cache holds beyond its tokens, such as recurrent state, any other will need too.
-        beyond = min((size - each.computed for each, size in sizes.items() if each.computed), default=0)
+        plan = self._runner.plan
+        beyond = plan.in_tokens(plan.needs.checkpoint)  # what a cache holds besides its tokens
         sizes, growth = ({newcomer: 0} | sizes, GROWTH_STEP) if newcomer else (sizes, 0)
         needed = sum(
             max(0, len(each.tokens) + beyond - size) + min(growth, each.max_length - len(each.tokens))
             for each, size in sizes.items()
         )
-        logits = self._runner.plan.in_tokens(self._runner.vocabulary * LOGIT_BYTES)
+        logits = plan.in_tokens(self._runner.vocabulary * LOGIT_BYTES)
         return needed + max(0, len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one sequence's
 
     def _share_chunk(self, sequences: list[Sequence], is_alone: bool) -> dict[Sequence, int]:

@@ -259,6 +259,10 @@ class ExpertManager:
         if self.plan.lent_bytes:
             self._change_to(self.plan.without_loan())
 
+    def check_files(self) -> None:
+        """Raises if the model can no longer answer. Safe from any thread."""
+        self._files.check_unchanged()
+
     def before_pass(self, kv_bytes: int, ends_loan: bool) -> None:
         self._files.check_mappings()
         if ends_loan:

@@ -13,7 +13,6 @@ from mlxmoe.experts.layers import Layer, by_product, joined_shape
 from mlxmoe.experts.policy import ExpertId, SlotPolicy, Usage
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.direct_io import LONGEST_READ, Piece
-from mlxmoe.formats.files import prefer_large_pages
 from mlxmoe.formats.tensors import Region
 from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type
 from mlxmoe.kernels.encodings import Shape
@@ -54,7 +53,7 @@ class _Slots:
             mx.clear_cache()
         else:
             pages.release(self._memory, count * width, len(self._memory))
-            prefer_large_pages(self._memory)
+            pages.prefer_large_pages(self._memory)
             self._bytes = np.ndarray((count, width), np.uint8, self._memory)
         self._is_aligned = self._bytes.ctypes.data % self._block == width % self._block == 0
         self.starts = (self.starts + [0] * count)[:count]

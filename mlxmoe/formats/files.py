@@ -4,7 +4,6 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeGuard
 
@@ -17,6 +16,7 @@ from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.tensors import Ragged, Region, Stored, Tensor
 from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, numpy_type, to_host
 from mlxmoe.kernels.native import guard_mapping
+from mlxmoe.pages import prefer_large_pages
 
 MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB or more
 GPU_ALIGNMENT = 16  # bytes; enough for any vector type that Metal's kernels load
@@ -231,12 +231,6 @@ def can_share(tensor: Tensor | None) -> TypeGuard[Stored]:
     start, end = _pages_of(region)
     fits_a_dimension = (end - start) // itemsize(region.dtype) < 2**31
     return region.is_packed and region.offset % GPU_ALIGNMENT == 0 and fits_a_dimension
-
-
-def prefer_large_pages(memory: mmap.mmap) -> None:
-    """A processor finds them sooner, and a disk, which is given a list of the pages, fills them faster."""
-    with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
-        memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _identity(found: os.stat_result) -> tuple[int, ...]:

@@ -56,7 +56,7 @@ def offsets_of(layout: Layout) -> list[int]:
 
 def new_array(dtype: str, shape: Sequence[int], is_mlx: bool) -> tuple[Array, Host]:
     """An array, and a view through which it can be filled."""
-    return allocate(tuple(shape), dtype) if is_mlx else (host := np.empty(shape, dtype), host)
+    return allocate(tuple(shape), dtype) if is_mlx else (host := pages.empty(shape, dtype), host)
 
 
 class Blob:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mlxmoe import pages
 from mlxmoe.kernels.dtypes import Host, itemsize, numpy_type
 
 STEP = 256  # tokens
@@ -37,7 +38,7 @@ class HostCache:
 
     def _move(self, first: int, room: int) -> None:
         for number, old in enumerate(self.layers):
-            new = np.empty((*old.shape[:2], -(-room // STEP) * STEP, old.shape[3]), old.dtype)
+            new = pages.empty((*old.shape[:2], -(-room // STEP) * STEP, old.shape[3]), old.dtype)
             new[:, :, : self.held - first] = old[:, :, first : self.held]
             self.layers[number] = new
 

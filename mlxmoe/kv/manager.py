@@ -64,17 +64,18 @@ class KVCacheManager:
         own = self._plan.in_tokens(
             sum(each.blob.nbytes for key in match.keys if (each := prefixes.memory.entries.get(key)))
         )
-        needed = max(self._reserved, self._tokens_taken() + len(tokens))
+        size = _in_steps(len(tokens))
+        needed = max(self._reserved, self._tokens_taken() + size)
         is_short = match.length <= self._rest.free_tokens and self._could_give_back(needed)
         self._short_requests = self._short_requests + 1 if is_short else 0
         if self._short_requests > (0 if prefixes.is_all_on_disk() else PATIENCE):
             self._give_back(needed)
         self._trade_for(needed, moving=own)
-        self._shrink(self._prefix_room(self._plan, max(0, len(tokens) - own)))
+        self._shrink(self._prefix_room(self._plan, max(0, size - own)))
         found, from_disk = prefixes.fetch(wanted)
         cache = self.new()
         if found.length:
-            may_copy = prefixes.memory.nbytes <= self._prefix_room(self._plan, len(tokens))
+            may_copy = prefixes.memory.nbytes <= self._prefix_room(self._plan, size)
             prefixes.restore(found, tokens, cache, may_copy)
         cache.settled, cache.keep_until = settled, math.inf if self._keeps_replies else len(wanted)
         if cache.stateful:
@@ -174,7 +175,9 @@ class KVCacheManager:
                 f"The open key/value caches would hold more than the {plan.kv_tokens:,} tokens of context "
                 "that there is memory for. Let some of them go, or load the model with a smaller expert cache."
             )
-        needed = max(self._reserved, self._tokens_taken() + sum(counts))
+        beyond = plan.in_tokens(plan.needs.checkpoint)
+        growth = [_in_steps(len(c) + count) + beyond - self.size_of(c) for c, count in zip(caches, counts, strict=True)]
+        needed = max(self._reserved, self._tokens_taken() + sum(max(0, each) for each in growth))
         if max(counts) > 1:
             self._give_back(needed + plan.in_tokens(self.prefix_bytes))
         self._trade_for(needed)
@@ -316,3 +319,8 @@ class KVCacheManager:
     def close(self) -> None:
         self.prefixes.close()
         self.nbytes = self.prefix_bytes = 0
+
+
+def _in_steps(tokens: int) -> int:
+    """The room that a cache takes for so many."""
+    return tokens + -tokens % GROWTH_STEP

@@ -44,7 +44,7 @@ class Served:
         """Why the model has to be loaded again before it can answer, if it has."""
         try:
             engine_of(self.model).thread.check_open()
-            self._runner.model.manager._files.check_unchanged()
+            self._runner.model.manager.check_files()
         except mlxmoe.Error as error:
             return error
         return self._breakage

@@ -105,7 +105,9 @@ def test_checkpoints_cost_no_passes(tmp_path, family, monkeypatch):
     ],
 )
 def test_an_agents_turns_compute_little_again_with_real_templates(tmp_path, family, template):
-    folder = tiny.write_model(tmp_path, family, max_position_embeddings=8192)
+    folder = tiny.write_model(tmp_path, family)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('embeddings": 2048', 'embeddings": 8192'))
     tiny.write_tokenizer(folder, Path(os.environ["LLAMA_CPP"], "models/templates", f"{template}.jinja").read_text())
     path = {"type": "object", "properties": {"path": {"type": "string", "description": "Its path"}}}
     tools = [{"type": "function", "function": {"name": "read", "description": "Reads a file", "parameters": path}}]

@@ -127,7 +127,7 @@ print(json.dumps([memory, machine.memory_in_use()[1], sizes]))
 @needs_native
 @pytest.mark.toolchain
 def test_the_process_stays_within_memory_through_trades(tmp_path):
-    sizes = dict(num_experts=128, intermediate_size=512, num_hidden_layers=4, head_dim=256, num_attention_heads=8)
+    sizes = dict(num_experts=32, intermediate_size=512, num_hidden_layers=16, head_dim=64, num_attention_heads=8)
     folder = tiny.write_model(
         tmp_path / "model", "qwen3_moe", moe_intermediate_size=512, num_key_value_heads=8, **sizes
     )
