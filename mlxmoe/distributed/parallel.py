@@ -44,7 +44,7 @@ class OwnExperts:
         return y.reshape(chosen.size, -1).astype(x.dtype)
 
     def run_on_host(self, work: Work) -> Host | None:
-        """The same without MLX, for fused layers."""
+        """The same without MLX, for a recorded model."""
         tokens, chosen = self._shard.choices(work.layer, work.chosen)
         if not chosen.size:
             return None
