@@ -14,7 +14,7 @@ import numpy as np
 
 import mlxmoe
 
-ROUNDS, REPLY = 3, 200
+ROUNDS, REPLY = 5, 100
 
 
 def random_prompt(seed: int, length: int) -> list[int]:
