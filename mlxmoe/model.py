@@ -67,7 +67,7 @@ class Model:
         self._sampling = recommended_sampling(checkpoint.generation_config, source, report)
         checkpoint = peers.agree_on(checkpoint, backend) if peers else checkpoint
         tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
-        found = survey(checkpoint, backend, options, report, tuning, may_fuse=not watch)
+        found = survey(checkpoint, backend, options, report, tuning, may_record=not watch)
         size = options.disk_cache
         disk = DiskCache(identity(checkpoint, backend, options), size, tell) if size else None
         self._runner = ModelRunner(LoadedModel(checkpoint, found, report, wrap, watch), disk)

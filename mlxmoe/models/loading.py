@@ -52,12 +52,12 @@ def survey(
     options: LoadOptions,
     report: Report,
     tuning: Tuning | None = None,
-    may_fuse: bool = True,
+    may_record: bool = True,
     experts_only: bool = False,
 ) -> Survey:
     sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
     skips_neurons = bool(sparsity and sparsity.sparse_mlps)  # whose kernels are called from the model's own code
-    anatomy = examine(checkpoint, backend, options, may_fuse and not (experts_only or skips_neurons))
+    anatomy = examine(checkpoint, backend, options, may_record and not (experts_only or skips_neurons))
     if experts_only:
         anatomy = replace(anatomy, kv_per_token=0, fixed_state=0, window_per_token=0)
     needs = measure(checkpoint, anatomy, backend, options.dtype)

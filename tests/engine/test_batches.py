@@ -31,7 +31,6 @@ BLOCKS = dict(
     sparse_init_block=0, sparse_local_block=1, sparse_attention_freq=[0, 1],
 )  # fmt: skip
 CHANGES = {
-    "granitemoehybrid": {"mamba_expand": 1},  # which only transformers reads
     "minimax_m3_vl": {"text_config": OTHERS["minimax_m3_vl"]["text_config"] | {"sparse_attention_config": BLOCKS}},
 }
 TAKE_TURNS = {"deepseek_v32", "deepseek_v41", "glm_moe_dsa", "hunyuan", "llama4", "minimax_m3_vl"}

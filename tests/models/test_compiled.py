@@ -36,8 +36,7 @@ def decoded(model):
 def test_compiling_changes_nothing(tmp_path, monkeypatch, family):
     if family == "muse_spark" and not mx.metal.is_available():
         pytest.skip("mlx-lm runs it only on Metal")
-    changes = {"mamba_expand": 1} if family == "granitemoehybrid" else {}  # or transformers refuses its tokenizer
-    folder, results = tiny.write_model(tmp_path, family, **changes), []
+    folder, results = tiny.write_model(tmp_path, family), []
     compiled, compile = [], mx.compile
     monkeypatch.setattr(mx, "compile", lambda f, **more: compiled.append(f.__name__) or compile(f, **more))
     for is_on in (False, True):
