@@ -11,6 +11,7 @@ from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.mlx_kernels import MlxKernels
 from tests.support import tiny
 from tests.support.device import watching
+from tests.support.prefixes import answer, assert_as_computed
 from tests.support.routers import PROMPTS, SIZES, decoded, masked, random_routers, saved
 from tests.support.running import every_backend
 
@@ -38,6 +39,15 @@ def test_skipping_equals_masking(tmp_path, family, backend):
     with load(folder, saved(tmp_path / "routers", routers), head_density=0.6, backend=backend) as model:
         tiny.assert_close(decoded(model), expected)
         tiny.assert_close(decoded(model, PROMPTS[:1]), expected[:, :1])
+
+
+@every_backend
+def test_a_reply_is_not_reused_as_a_prompt_since_it_skipped_heads(llama, tmp_path, backend):
+    with load(llama, saved(tmp_path / "routers", random_routers(llama)), head_density=0.5, backend=backend) as model:
+        longer = [*tiny.IDS, *answer(model, tiny.IDS, 8)[0]]
+        result = answer(model, longer)
+        assert result[2].cached_tokens == len(tiny.IDS) - 1
+        assert_as_computed(model, longer, result)
 
 
 def test_a_gpu_skips_heads_of_a_16_bit_cache_in_place(mac, llama, tmp_path, monkeypatch):
