@@ -35,7 +35,8 @@ class _Slots:
         size = itemsize(dtype) * math.prod(shape)
         self._bytes: Host = np.empty((0, size if is_dense else _padded(size, block)), np.uint8)
         if not is_dense:
-            self._memory = pages.reserve(most * self._bytes.shape[1])
+            self._memory = pages.reserve(most * self._bytes.shape[1] + block)
+            self._first = -np.frombuffer(self._memory, np.uint8).ctypes.data % block
         # An uncached read takes whole blocks, so a tensor starts as far into its slot as it did into its block.
         self.starts: list[int] = []
 
@@ -52,9 +53,9 @@ class _Slots:
             del old
             mx.clear_cache()
         else:
-            pages.release(self._memory, count * width, len(self._memory))
+            pages.release(self._memory, self._first + count * width, len(self._memory))
             pages.prefer_large_pages(self._memory)
-            self._bytes = np.ndarray((count, width), np.uint8, self._memory)
+            self._bytes = np.ndarray((count, width), np.uint8, self._memory, self._first)
         self._is_aligned = self._bytes.ctypes.data % self._block == width % self._block == 0
         self.starts = (self.starts + [0] * count)[:count]
 
