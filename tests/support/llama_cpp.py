@@ -71,7 +71,9 @@ def tiny_converter(log):
 def dequantize(blocks, kind, shape, folder):
     """By llama.cpp's reference code, compiled here, as its packaged library may lack the newest types."""
     ggml, library = Path(os.environ["LLAMA_CPP"]) / "ggml", folder / "quants.so"
-    run("cc", "-shared", "-fPIC", f"-I{ggml}/include", ggml / "src/ggml-quants.c", "-lm", "-o", library)
+    run(
+        "cc", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", ggml / "src/ggml-quants.c", "-lm", "-o", library
+    )
     function = ctypes.CDLL(str(library), os.RTLD_LAZY)[f"dequantize_row_{kind.lower()}"]
     weights = np.empty(shape, np.float32)
     function(blocks.ctypes, weights.ctypes, ctypes.c_int64(weights.size))
