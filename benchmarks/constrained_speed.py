@@ -30,7 +30,7 @@ def main() -> None:
     with mlxmoe.load(source, **widths) as model:
 
         def speed(options: dict[str, object]) -> float:
-            *_, last = mlxmoe.stream_generate(model, PROMPT, max_tokens=TOKENS, **options)
+            *_, last = mlxmoe.stream_generate(model, PROMPT, max_tokens=TOKENS, speculate=False, **options)
             assert last.finish_reason == "length"
             return last.stats.decode_tok_s
 

@@ -91,7 +91,9 @@ def compare(family: str, arguments: argparse.Namespace) -> dict[str, list[float]
         tokenizer.eos_token_ids = set()
         with mlxmoe.load(folder, backend="mlx", experts="mapped", compile=arguments.compile) as model:
             engines: dict[str, Callable[[], object]] = {
-                "mlxmoe": lambda: mlxmoe.generate(model, PROMPT, max_tokens=tokens, temperature=temperature),
+                "mlxmoe": lambda: mlxmoe.generate(
+                    model, PROMPT, max_tokens=tokens, temperature=temperature, speculate=False
+                ),
                 "mlx-lm": lambda: mlx_lm.generate(
                     peer, tokenizer, PROMPT, max_tokens=tokens, sampler=make_sampler(temperature)
                 ),

@@ -24,7 +24,8 @@ def main() -> None:
         models = [opened.enter_context(mlxmoe.load(options.pop("model"), **options)) for options in variants]
         for prompt in PROMPTS.values():
             tokens = 1 + STRETCH * STRETCHES
-            replies = [mlxmoe.stream_generate(model, prompt, max_tokens=tokens, min_tokens=tokens) for model in models]
+            plain = {"max_tokens": tokens, "min_tokens": tokens, "speculate": False}
+            replies = [mlxmoe.stream_generate(model, prompt, **plain) for model in models]
             for reply in replies:
                 next(reply)
             for _ in range(STRETCHES):

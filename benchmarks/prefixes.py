@@ -30,7 +30,9 @@ def first_token(model: mlxmoe.Model, prompt: list[int]) -> tuple[float, mlxmoe.C
 def decoding(model: mlxmoe.Model, seed: int) -> float:
     """Tokens a second, straight after a turn that leaves 512 new tokens to be written."""
     first_token(model, random_prompt(seed, 512))
-    *_, last = mlxmoe.stream_generate(model, random_prompt(seed, 4), max_tokens=REPLY, min_tokens=REPLY)
+    *_, last = mlxmoe.stream_generate(
+        model, random_prompt(seed, 4), max_tokens=REPLY, min_tokens=REPLY, speculate=False
+    )
     return last.stats.decode_tok_s
 
 

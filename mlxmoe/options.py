@@ -270,6 +270,7 @@ class GenerationOptions(Options):
     cache_label: str | None = _option(None, _TEXT)
     on_progress: Report | None = _option(None, _FUNCTION)
     cancel: threading.Event | None = _option(None, _EVENT)
+    speculate: bool = _option(True, _SWITCH, "guess tokens from the context, and check several in a pass")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,6 +62,10 @@ class Stats:
     disk_cached_tokens: int = 0  # of `cached_tokens`, those that were read from the disk cache
     prefix_bytes: int = 0  # of `kv_bytes`, what is kept for later prompts
 
+    # Of the reply, as `generated_tokens` is: guessed from its context, and those of them that were right.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
 
 @dataclass(frozen=True)
 class ToolCall:

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 import mlxmoe
 from mlxmoe import machine
+from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.formats import transfers
 from mlxmoe.kernels.metal import library
 from tests.support import tiny
@@ -36,6 +37,14 @@ def home(tmp_path, monkeypatch):
     """No test touches the user's converted models or chats."""
     monkeypatch.setenv("MLXMOE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def steady_costs(monkeypatch):
+    """Which drafts are checked must not depend on how busy the machine is."""
+    note = DraftCosts.note
+    monkeypatch.setattr(DraftCosts, "note", lambda costs, drafted, _: note(costs, drafted, 1 + 0.1 * drafted))
+    return note
 
 
 @pytest.fixture(scope="session")

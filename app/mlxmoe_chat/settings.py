@@ -52,6 +52,7 @@ SAMPLING: dict[str, tuple[type, str]] = {
     "seed": (int, "makes replies repeatable"),
     "max_tokens": (int, "cap on a reply"),
     "min_tokens": (int, "do not stop before this many"),
+    "speculate": (bool, "guess tokens from the context, and check several in a pass"),
     "stop": (list, "end a reply at this text; may be repeated"),
     "prompt_format": (str, f"instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file"),
 }

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from mlxmoe import api
 from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.model import Model, engine_of
 from mlxmoe.models.tuning import Choices
+from mlxmoe.stats import Chunk
 
 STRETCH = 0.2  # seconds of decoding that make one sample, or one token if that is longer
 PROMPT_TOKENS = 2  # a streamed model would take long over more
@@ -107,8 +109,12 @@ class Timer:
 
     def _greedy(self, tokens: int) -> list[int]:
         self._steps = self._timed_steps()  # which ends the open reply; it would decode along with this one
-        chunks = api.stream_generate(self._model, self._text[:PROMPT_TOKENS], max_tokens=tokens, min_tokens=tokens)
-        return [chunk.token for chunk in chunks]
+        return [chunk.token for chunk in self._reply(self._text[:PROMPT_TOKENS], tokens)]
+
+    def _reply(self, prompt: list[int], tokens: int, **options: Any) -> Iterator[Chunk]:
+        return api.stream_generate(
+            self._model, prompt, max_tokens=tokens, min_tokens=tokens, speculate=False, **options
+        )
 
     def _timed_steps(self) -> Iterator[float]:
         """The seconds that each token takes. They are sampled, since a greedy reply that repeats flatters a cache."""
@@ -116,9 +122,7 @@ class Timer:
         for seed in self._seeds:
             start = seed * 37 % (len(self._text) - PROMPT_TOKENS)
             prompt = self._text[start : start + PROMPT_TOKENS]
-            chunks = api.stream_generate(
-                self._model, prompt, max_tokens=tokens, min_tokens=tokens, temperature=1, seed=seed
-            )
+            chunks = self._reply(prompt, tokens, temperature=1, seed=seed)
             next(chunks)  # the first is prefill's, and the last starts no further step
             for _ in range(tokens - 2):
                 started = time.perf_counter()

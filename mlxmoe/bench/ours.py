@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxmoe import api
 from mlxmoe.bench.timing import time_job
-from mlxmoe.bench.workload import Job, Run
+from mlxmoe.bench.workload import Job, Run, Sample
 from mlxmoe.engine.runner import Batch
 from mlxmoe.kv.cache import Cache
 from mlxmoe.model import Model, engine_of
@@ -32,8 +32,13 @@ class Mlxmoe:
 
     def greedy(self, ids: list[int], count: int) -> Iterator[str]:
         # One more is asked for than is taken: a reply's last token starts no further step, and so would seem quick.
-        chunks = api.stream_generate(self._model, ids, max_tokens=count + 1, min_tokens=count + 1)
+        chunks = api.stream_generate(self._model, ids, max_tokens=count + 1, min_tokens=count + 1, speculate=False)
         return (chunk.text for chunk in islice(chunks, count))
+
+    def speculate(self, ids: list[int], count: int) -> Sample:
+        *_, last = api.stream_generate(self._model, ids, max_tokens=count, min_tokens=count)
+        counts = {name: getattr(last.stats, name) for name in ("drafted_tokens", "accepted_tokens")}
+        return counts | {"speculating_tok_s": last.stats.decode_tok_s}
 
     def forget(self, prompts: Sequence[list[int]]) -> None:
         engine = engine_of(self._model)
@@ -50,7 +55,10 @@ class Mlxmoe:
 
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
     with api.load(source, on_progress=lambda _: None, **options | {"disk_cache": 0}) as model:
-        samples = time_job(Mlxmoe(model), job)
+        samples = time_job(subject := Mlxmoe(model), job)
+        if job.workload.speculate:  # afterwards, so that it changes no other figure
+            for sample in samples:
+                sample.update(subject.speculate(job.prompts[sample["prompt"]], job.workload.max_tokens))
         stats, tuned = model.stats(), engine_of(model).runner.model.survey.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
     facts |= {"direct_io": stats.direct_io, "tuned": tuned}

@@ -19,6 +19,7 @@ def _rate(tok_s: float) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "prefill_tok_s": ("prefill tok/s", _rate),
     "decode_tok_s": ("decode tok/s", _rate),
+    "speculating_tok_s": ("speculating", _rate),
     "first_token_s": ("first s", "{:.2f}".format),
     "fastest_token_s": ("fastest ms", _milliseconds),
     "median_token_s": ("median ms", _milliseconds),
@@ -114,6 +115,12 @@ def _findings(run: Run, result: Result) -> Iterator[str]:
     if "token_exchanges" in figures:
         traffic = f"{figures['token_exchanges']:.1f} exchanges and {format_size(figures['token_exchanged_bytes'])}"
         yield f"- a decoded token takes {traffic} between {len(run['ranks'])} ranks; other figures are rank 0's own"
+    if "speculating_tok_s" in figures:
+        drafted, accepted = (
+            sum(each[name] for each in run["samples"]) for name in ("drafted_tokens", "accepted_tokens")
+        )
+        share = f" ({accepted / drafted:.0%})" if drafted else ""
+        yield f"- speculation, which the other figures are without, had {accepted} of {drafted} guesses accepted{share}"
     if figures.get("prefetches"):
         yield f"- {figures['wasted_prefetches'] / figures['prefetches']:.0%} of decode's prefetches are wasted"
     if run["engine"] == "mlxmoe" and not run["page_cache_dropped"]:

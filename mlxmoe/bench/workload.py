@@ -19,6 +19,7 @@ class Workload:
     depth: int = 0  # random tokens of context before decoding
     rounds: int = 1
     batch_size: int = 1  # random sequences decoded together
+    speculate: bool = False  # whether mlxmoe then answers the prompts again, with speculation
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depth", type=int, default=0, metavar="N", help="with --random, decode after this many")
     parser.add_argument("--rounds", type=int, default=1, metavar="N", help="repeat it all, and take medians")
     parser.add_argument("--perplexity", action=argparse.BooleanOptionalAction, help="default: on, unless --random")
+    parser.add_argument(
+        "--speculate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also time the prompts with it",
+    )
     parser.add_argument("--mlx-lm", action="store_true", help="run mlx-lm in turn, on the same folder")
     parser.add_argument("--llama-bench", metavar="'PATH [ARGS]'", help="run this in turn, on the same GGUF file")
     parser.add_argument("--tag", default="bench", help="names the saved files (default: bench)")
@@ -57,9 +63,8 @@ def _workload(arguments: argparse.Namespace) -> Workload:
         return Workload(max_tokens, {}, whole_number("--random", arguments.random, 1), depth, rounds, batch_size)
     if depth:
         raise OptionError("--depth needs --random. To reply after a long context, give a long prompt with --prompts.")
-    if arguments.prompts is None:
-        return Workload(max_tokens, PROMPTS, rounds=rounds)
-    return Workload(max_tokens, named_texts(arguments.prompts), rounds=rounds)
+    prompts = PROMPTS if arguments.prompts is None else named_texts(arguments.prompts)
+    return Workload(max_tokens, prompts, rounds=rounds, speculate=arguments.speculate)
 
 
 def _configurations(given: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -3,12 +3,14 @@
 import math
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mlxmoe import machine
+from mlxmoe.engine.drafter import Drafter
 from mlxmoe.engine.runner import Batch, ModelRunner, Output
-from mlxmoe.engine.sampler import Sampler
+from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.engine.scheduler import Schedule, Scheduler
 from mlxmoe.engine.sequence import Item, Outbox, Sequence, Status
 from mlxmoe.engine.thread import EngineThread
@@ -45,6 +47,8 @@ class Engine:
         limit = min(room, options.max_tokens or room)
         ends = {*tokenizer.eos_token_ids, *prompt.ends, *(stop for stop in options.stop if isinstance(stop, int))}
         ends = {token for token in ends if 0 <= token < runner.vocabulary}
+        # A user's processor must not be called for tokens past the one at which a stop string ends the reply.
+        speculates = options.speculate and runner.longest_draft and not options.logits_processors
         sequence = Sequence(
             prompt=prompt,
             tokens=list(prompt.tokens),
@@ -55,9 +59,10 @@ class Engine:
             output=OutputProcessor(tokenizer, prompt, options, ends, limit),
             stop_on=[*stop_on, *([options.cancel] if options.cancel else [])],
             outbox=outbox,
-            figures={"prompt_tokens": len(prompt.tokens)},
+            figures={"prompt_tokens": len(prompt.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
             asked=asked,
             cache_label=options.cache_label,
+            drafter=Drafter(ends) if speculates else None,
         )
         self.scheduler.sequences.append(sequence)
         return sequence
@@ -69,12 +74,26 @@ class Engine:
             self._end([each for each in sequences if any(event.is_set() for event in each.stop_on)], None)
             if not any(each.asked > each.sent for each in sequences):
                 return False
+            if self._unread and self.scheduler.draft():  # a draft has to follow the very last token
+                self._read_pending()
             schedule = self.scheduler.schedule()
-            output = self._run(schedule)
-            self._postprocess(schedule, output)
+            with self._timing(schedule):
+                output = self._run(schedule)
+                self._postprocess(schedule, output)
         except BaseException as error:  # no reader may be left waiting
             self.end_all(error)
         return True
+
+    @contextmanager
+    def _timing(self, schedule: Schedule) -> Iterator[None]:
+        started, was_idle, costs = time.perf_counter(), self._unread is None, self.scheduler.draft_costs
+        is_first = any(each.length == len(each.prompt.tokens) for each in schedule.counts)
+        yield
+        if is_first:
+            costs.start_reply()
+        # A step that was only queued, on an idle GPU, has not shown its time.
+        elif len(schedule.counts) == 1 and not schedule.is_prefill and not (was_idle and self._unread):
+            costs.note(len(schedule.draft), time.perf_counter() - started)
 
     def _run(self, schedule: Schedule) -> Output | None:
         """A pass that fails ends its own sequences, and no others."""
@@ -96,9 +115,9 @@ class Engine:
         if schedule.is_prefill:
             tokens = [each.tokens[each.computed : each.computed + count] for each, count in schedule.counts.items()]
             return Batch(caches, tokens, False, stop_on)
-        last = [each.pending.token if each.pending else each.tokens[-1:] for each in sequences]
+        last = [each.pending.token if each.pending else [each.tokens[-1], *schedule.draft] for each in sequences]
         stop_on = [self.thread.closing] if caches[0].stateful else stop_on
-        return Batch(caches, last, True, stop_on, [each.sampler for each in sequences])
+        return Batch(caches, last, True, stop_on, [each.sampler for each in sequences], bool(schedule.draft))
 
     def _postprocess(self, schedule: Schedule, output: Output | None) -> None:
         """A GPU is kept busy by leaving each step's tokens unread until the next step has been queued."""
@@ -108,12 +127,23 @@ class Engine:
             for sequence in sequences:
                 if len(sequence.tokens) == len(sequence.prompt.tokens):
                     self._report_prefill(sequence, sequence.computed)
+        elif output and schedule.draft:
+            self._accept_draft(sequences[0], len(schedule.draft), output.samples)
         elif output:
             self._unread = sequences, output.routing
             for sequence, sample in zip(sequences, output.samples, strict=True):
                 sequence.pending = None if sequence.status is Status.FINISHED else sample
             if not self.runner.can_look_ahead or any(each.sampler.reads_back for each in sequences):
                 self._read_pending()
+
+    def _accept_draft(self, sequence: Sequence, drafted: int, samples: list[SamplerOutput]) -> None:
+        sequence.figures["drafted_tokens"] += drafted
+        figures = self._model_figures(MEMORY_READ_EVERY)
+        for number, sample in enumerate(samples, 1):
+            if sequence.status is not Status.FINISHED:
+                sequence.figures["accepted_tokens"] += number < len(samples)  # the last is the model's own
+                sequence.pending = sample
+                self._accept(sequence, int(sample.token.item()), figures)
 
     def _read_pending(self) -> None:
         (sequences, routing), self._unread = self._unread or ([], None), None

@@ -14,13 +14,15 @@ from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.engine.submission import Submitter
 from mlxmoe.experts.activity import Routing
 from mlxmoe.experts.plan import CHUNK, Plan
-from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.cache import Cache, Mark
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
 from mlxmoe.models.loading import LoadedModel
 from mlxmoe.models.tuning import Choices
 
 CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
+# Tokens. Metal's attention for decoding takes up to 8 queries, and more would go to its prefill kernel.
+LONGEST_DRAFT = {"mlx": 7, "native": 15}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Batch:
     wants_logits: bool
     stop_on: Sequence[threading.Event]
     samplers: Sequence[Sampler] = ()  # for each cache, if each has one token
+    is_draft: bool = False  # one sequence's last token, and guesses at those to follow
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,18 @@ class ModelRunner:
         """Whether a step can be queued behind the last. Otherwise it runs as it is built."""
         return self.model.backend.is_lazy and not self.model.experts.reads_back
 
+    @property
+    def longest_draft(self) -> int:
+        """0 where a token's logits depend on how many share its pass."""
+        model = self.model
+        return 0 if model.survey.sparsity or model.survey.anatomy.rope_varies else LONGEST_DRAFT[model.backend.name]
+
     def forward(self, batch: Batch) -> Output:
         """Adds the tokens to the caches."""
         model, context, count = self.model, self.model.context, sum(map(len, batch.tokens))
         context.wants_logits, context.stop_on = batch.wants_logits, batch.stop_on
-        context.is_decoding = is_decoding = batch.wants_logits and count == len(batch.caches)
+        context.is_decoding = is_decoding = batch.wants_logits and (count == len(batch.caches) or batch.is_draft)
+        mark = batch.caches[0].mark() if batch.is_draft and not batch.caches[0].can_drop_last else None
         with self.kv.writing(batch.caches, batch.tokens, is_decoding):
             self._manager.before_pass(self.kv.nbytes - self.kv.prefix_bytes, ends_loan=is_decoding)
             try:
@@ -69,11 +79,26 @@ class ModelRunner:
                     logits = model.decoder(batch.tokens, [cache.layers for cache in batch.caches])
             finally:
                 routing = self._manager.activity.take_routing()
-            output = self._sample(batch, logits, routing) if batch.samplers else self._evaluate(batch, logits, routing)
+            finish = self._sample if batch.samplers and not batch.is_draft else self._evaluate
+            output = finish(batch, logits, routing)
         self._steps += 1
         if not is_decoding or self._steps % CLEAR_EVERY == 0:
             mx.clear_cache()
-        return output
+        return self._verify(batch, output.logits, mark) if batch.is_draft else output
+
+    def _verify(self, batch: Batch, logits: mx.array, mark: Mark | None) -> Output:
+        """A sample for each token that a draft yields. The cache keeps none of the wrong guesses.
+
+        The sampler sees just the rows that plain steps would have given it, so its draws and grammar are as in those.
+        """
+        (cache,), (tokens,), (sampler,) = batch.caches, batch.tokens, batch.samplers
+        rows: Any = logits if self.model.backend.is_lazy else np.asarray(logits)
+        samples = [sampler(rows[:1])]
+        while (row := len(samples)) < len(tokens) and not samples[-1].error and samples[-1].token.item() == tokens[row]:
+            samples.append(sampler(rows[row : row + 1]))
+        if wrong := len(tokens) - len(samples):
+            cache.return_to(mark) if mark else cache.drop_last(wrong)
+        return Output(logits, samples, Routing([], []))
 
     def _sample(self, batch: Batch, logits: mx.array, routing: Routing) -> Output:
         rows: Any = logits if self.model.backend.is_lazy else np.asarray(logits.astype(mx.float32))

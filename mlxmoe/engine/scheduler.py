@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
-from mlxmoe.kv.checkpoints import LIKELY
+from mlxmoe.kv.checkpoints import INTERVAL, LIKELY
 from mlxmoe.text.prompts import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
@@ -19,6 +20,7 @@ LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and it
 class Schedule(NamedTuple):
     counts: dict[Sequence, int]  # of tokens
     is_prefill: bool
+    draft: tuple[int, ...] = ()  # to be checked in the same pass, after the one sequence's token
 
 
 class Scheduler:
@@ -26,6 +28,7 @@ class Scheduler:
         self._runner, self._kv, self._batch_size, self._controls = runner, runner.kv, batch_size, controls
         self.sequences: list[Sequence] = []  # in order of arrival
         self._prefilled = self._steps_owed = 0
+        self.draft_costs = DraftCosts(runner.longest_draft)
 
     def schedule(self) -> Schedule:
         self._pause_and_resume()
@@ -38,7 +41,25 @@ class Scheduler:
         if prefilling and not (decoding and self._steps_owed):
             return Schedule(self._share_chunk(prefilling, is_alone=not decoding), is_prefill=True)
         self._steps_owed = max(0, self._steps_owed - 1)
-        return Schedule(dict.fromkeys(decoding, 1), is_prefill=False)
+        may_draft = len(decoding) == 1 and not decoding[0].pending
+        return Schedule(dict.fromkeys(decoding, 1), False, self.draft() if may_draft else ())
+
+    def draft(self) -> tuple[int, ...]:
+        """The guesses worth checking, after the tokens that have been read. A batch already shares its weights."""
+        if len(running := self._having(Status.RUNNING)) != 1:
+            return ()
+        sequence, cache = running[0], running[0].cache
+        if not sequence.drafter or cache is None or len(sequence.tokens) == len(sequence.prompt.tokens):
+            return ()
+        length, plan = len(sequence.tokens), self._runner.plan
+        rows = min(
+            sequence.max_length - length,
+            plan.kv_tokens - self._kv.tokens_held(),
+            self._runner.next_chunk(length, 0, may_borrow=False),
+            -length % INTERVAL if cache.stateful else sequence.max_length,  # a checkpoint must not hold guesses
+        )
+        tokens, chances = sequence.drafter.guess(sequence.tokens, max(0, min(rows - 1, self.draft_costs.longest)))
+        return tuple(tokens[: self.draft_costs.best_length(chances, recomputes=not cache.can_drop_last)])
 
     def finish(self, sequence: Sequence) -> None:
         cache, sequence.cache, sequence.pending, sequence.status = sequence.cache, None, None, Status.FINISHED

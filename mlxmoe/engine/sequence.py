@@ -7,6 +7,7 @@ from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any
 
+from mlxmoe.engine.drafter import Drafter
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.kv.cache import Cache
 from mlxmoe.progress import Progress
@@ -39,6 +40,7 @@ class Sequence:
     # Each count of items has one writer: the reader's thread for those asked for, and the engine's for those sent.
     asked: float
     cache_label: str | None = None
+    drafter: Drafter | None = None  # if it speculates
     sent: int = 0
     status: Status = Status.WAITING
     cache: Cache | None = None  # none until it first runs, or after it is preempted

@@ -52,6 +52,8 @@ class Cache:
         self._leaves = list(leaves(layers))
         self.plain = [cache for cache in self._leaves if type(cache) in PLAIN]
         self.stateful = [cache for cache in self._leaves if type(cache) not in PLAIN]
+        # A sliding window holds all of its last pass, whatever its size. A recurrent state does not.
+        self.can_drop_last = all(type(cache) in (RotatingKVCache, HostWindow) for cache in self.stateful)
         # Of a reply's cache, which the prefix cache will keep.
         self.keep_until: float = 0  # tokens
         self.settled = 0  # how many the same conversation's next prompt will begin with
@@ -108,6 +110,15 @@ class Cache:
         for cache, state in zip(self._leaves, mark.states, strict=True):
             vars(cache).update({"offset": state} if isinstance(state, int) else copy.deepcopy(state))
         self._cut(mark.length)
+
+    def drop_last(self, count: int) -> None:
+        """Take back some, but not all, of the last pass's tokens. See `can_drop_last`."""
+        for cache in self._leaves:
+            cache.trim(count)
+            # It would take what is past its index for the oldest tokens.
+            if type(cache) is RotatingKVCache and cache.keys is not None and cache.values is not None:
+                cache.keys, cache.values = cache.keys[:, :, :-count], cache.values[:, :, :-count]
+        self._cut(len(self.tokens) - count)
 
     def _cut(self, length: int) -> None:
         del self.tokens[length:]

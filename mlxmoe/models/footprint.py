@@ -22,7 +22,7 @@ from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
-from mlxmoe.kv.batched import obstacle
+from mlxmoe.kv.batched import obstacle, rope_varies
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
@@ -48,6 +48,7 @@ class Anatomy:
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
     batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
+    rope_varies: bool
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -100,7 +101,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     width = recorded.per_token if recorded else 0
-    about = width, windows, fuses_attention, None if width else obstacle(model, caches)
+    about = width, windows, fuses_attention, None if width else obstacle(model, caches), rope_varies(model)
     return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about)
 
 

@@ -107,6 +107,7 @@ class Sampling(Body):
     frequency_penalty: float | None = in_range_of("frequency_penalty")
     logit_bias: Json | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    speculate: bool | None = None
 
     def options(self) -> Json:
         names = Sampling.model_fields.keys() - Body.model_fields.keys()

@@ -56,6 +56,7 @@ async def test_the_cache_is_resized_in_mid_chat(olmoe):
 
 async def test_the_memory_bar_has_a_share_for_each_use_and_the_legend_has_every_mark(talker):
     sizes = dict(shared_bytes=2000, expert_bytes=20_000, kv_bytes=10_000, prefix_bytes=6000, memory_bytes=34_000)
+    sizes |= dict(drafted_tokens=40, accepted_tokens=31)
     layers = ("..oo.o#.>." * 6,) * 2
     stats = mlxmoe.Stats("mlx", "streamed", 99, cached_tokens=70, disk_cached_tokens=50, expert_map=layers, **sizes)
     async with chatting(talker) as user:
@@ -66,7 +67,7 @@ async def test_the_memory_bar_has_a_share_for_each_use_and_the_legend_has_every_
         assert [len(text) for text, _ in shares] == [2, 20, 4, 6, 2]
         assert len({style for _, style in shares}) == 5
         assert {"━ running sequences 4.0 kB", "━ kept prefixes 6.0 kB"} <= set(lines)
-        assert {"reused from memory 20", "reused from disk 50"} <= set(lines)
+        assert {"reused from memory 20", "reused from disk 50", "guesses accepted 31 of 40"} <= set(lines)
         assert len(set(lines[-3])) == 5
         assert set(lines[-3]) <= set(lines[-2] + lines[-1])
 

@@ -159,3 +159,15 @@ def test_perplexity_is_that_of_mlx_lms_logits(run, olmoe, tmp_path, monkeypatch,
     found = json.loads(run(*line, "--json")[1])
     assert (found["tokens"], found["prefill"], found["decode"]) == pytest.approx((40, expected, expected), rel=1e-4)
     assert "Lower --max-tokens" in run(*line, "--context", 39)[2]
+
+
+def test_speculation_is_timed_apart_from_the_other_figures(run, olmoe, tmp_path, in_this_process, monkeypatch):
+    (tmp_path / "prompts").write_text("the quick brown fox")
+    line = ["bench", "--model", olmoe, "--prompts", tmp_path / "prompts", "-m", 120, "--no-perplexity"]
+    passes = record_passes(monkeypatch)
+    (sample,) = json.loads(run(*line, "--json")[1])["runs"][0]["samples"]
+    counts = [each.added[0] for each in passes if each.is_decoding]
+    assert counts[:120] == [1] * 120
+    assert 0 < sample["accepted_tokens"] <= sample["drafted_tokens"] == sum(counts) - len(counts)
+    assert f"{sample['accepted_tokens']} of {sample['drafted_tokens']} guesses accepted" in run(*line)[1]
+    assert "specul" not in run(*line, "--no-speculate")[1]

@@ -46,6 +46,7 @@ def test_the_expert_product_is_at_most_12_frames_deep(tmp_path, monkeypatch, fam
         watch(_kernels, "experts")
     with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend=backend, experts=experts) as model:
         mlxmoe.generate(model, tiny.IDS, max_tokens=2)
+        mlxmoe.generate(model, "a", regex="1{20}")  # with drafts
         mlxmoe.batch_generate(model, [[7, 8, 9], [10, 11], [12]], max_tokens=2)
         tiny.logits_of(model)
     assert 5 < max(depths) <= 12

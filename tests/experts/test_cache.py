@@ -90,7 +90,8 @@ def test_whole_layers_are_not_read_back(olmoe):
         until(lambda: len(resident(model)) == LAYERS * EXPERTS)
         mlxmoe.generate(model, [8], max_tokens=1)
         with watching() as device:
-            tokens = [chunk.token for chunk in mlxmoe.stream_generate(model, [9], max_tokens=6, min_tokens=6)]
+            chunks = mlxmoe.stream_generate(model, [9], max_tokens=6, min_tokens=6, speculate=False)
+            tokens = [chunk.token for chunk in chunks]
         assert device.waits[:5] == [1] * 5  # once a token, with the next step queued, as when mapped
     with mlxmoe.load(olmoe, backend="mlx") as mapped:
         assert [chunk.token for chunk in mlxmoe.stream_generate(mapped, [9], max_tokens=6, min_tokens=6)] == tokens

@@ -57,7 +57,8 @@ def test_mapped_decode_waits_once_a_token_and_does_no_more_than_mlx_lm(tmp_path,
         "logits_processors": make_logits_processors(repetition_penalty=1.2),
     }
     with mlxmoe.load(tmp_path, backend="mlx", experts="mapped") as model:
-        for our_options, their_options in (({}, {}), (SAMPLED, sampled)):
+        # The greedy reply repeats itself. The sampled one has nothing to draft, and must then cost no more.
+        for our_options, their_options in (({"speculate": False}, {}), (SAMPLED, sampled)):
             ours = decoding(model, **our_options)
             assert ours.waits == [1] * TOKENS  # each with the next step behind it
             assert len(ours.graphs) == TOKENS

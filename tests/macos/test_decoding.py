@@ -65,7 +65,7 @@ def test_no_cache_is_written_while_the_last_step_may_be_reading_it(mac, tmp_path
         expected = tokens_of(model)
     monkeypatch.setattr(submission, "PARTS_FROM", 0)
     with mlxmoe.load(folder) as model, watching() as device:
-        chunks = mlxmoe.stream_generate(model, tiny.IDS, max_tokens=8, min_tokens=8)
+        chunks = mlxmoe.stream_generate(model, tiny.IDS, max_tokens=8, min_tokens=8, speculate=False)
         tokens = [chunk.token for chunk in islice(chunks, 2)]
         device.unfinished.clear()
         graphs, waits = len(device.graphs), len(device.waits)

@@ -91,6 +91,7 @@ class Panel(LinesWidget):
         return [
             self._row("Speed", f"{stats.decode_tok_s:.1f} tok/s", BOLD),
             [("▁" * (self.size.width - len(sparks)), palette.faint), (sparks, palette.primary)],
+            self._row("guesses accepted", f"{stats.accepted_tokens:,} of {stats.drafted_tokens:,}"),
             self._row("first token", f"{stats.first_token_s:.2f} s" if stats.first_token_s else "-"),
             self._row("prefill", f"{done:,}/{stats.prompt_tokens:,} · {stats.prefill_tok_s:,.0f} tok/s"),
             self._row("reused from memory", f"{stats.cached_tokens - stats.disk_cached_tokens:,}"),

@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+
+import mlxmoe
+from mlxmoe.engine.draft_costs import DraftCosts
+from mlxmoe.engine.drafter import CATCH_UP, Drafter
+from mlxmoe.kv.checkpoints import INTERVAL
+from tests.engine.test_batches import CHANGES
+from tests.support import tiny
+from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY
+from tests.support.passes import record_passes
+from tests.support.prefixes import forget_all
+from tests.support.running import BACKENDS, every_backend, needs_native, smallest_cache
+
+PROMPT, LENGTH = tiny.IDS[:13], {"max_tokens": 30, "min_tokens": 30}
+KINDS_OF_CACHE = pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "qwen3_next"])
+
+
+def reply(model, prompt=PROMPT, **options):
+    return mlxmoe.batch_generate(model, [{"prompt": prompt, "logprobs": 0} | options], details=True)[0]
+
+
+def guess_from(monkeypatch, truth, wrong_every=7):
+    """Random weights do not copy, so the guesses come from the plain reply, with some spoiled."""
+    spoiled = [(token + (at % wrong_every == 0)) % VOCABULARY for at, token in enumerate(truth)]
+
+    def guess(_, tokens, most):
+        draft = spoiled[len(tokens) : len(tokens) + min(most, 1 + len(tokens) % 6)]
+        return draft, np.ones(len(draft))
+
+    monkeypatch.setattr(Drafter, "guess", guess)
+
+
+def assert_lossless(model, monkeypatch, prompt=PROMPT, **options):
+    plain = reply(model, prompt, speculate=False, **options)
+    guess_from(monkeypatch, prompt + plain.tokens)
+    forget_all(model)
+    found = reply(model, prompt, **options)
+    assert (found.tokens, found.text, found.finish_reason) == (plain.tokens, plain.text, plain.finish_reason)
+    np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=2e-4)
+    assert plain.stats.drafted_tokens == 0 < found.stats.accepted_tokens < found.stats.drafted_tokens
+    return plain, found
+
+
+@pytest.mark.parametrize("family", [name for name in (*MAIN, *OTHERS, *DENSE, "opt") if name != "muse_spark"])
+def test_every_family_gives_the_same_reply(tmp_path, monkeypatch, family):
+    folder = tiny.write_model(tmp_path, family, **CHANGES.get(family, {}))
+    for backend in BACKENDS if family in (*MAIN, "jamba", "llama4", "lfm2_moe") else ["mlx"]:
+        with mlxmoe.load(folder, backend=backend, dtype="float32", threads=1) as model:
+            if family == "hunyuan":  # whose RoPE depends on where a pass ends
+                guess_from(monkeypatch, PROMPT * 4)
+                assert reply(model, **LENGTH).stats.drafted_tokens == 0
+            else:
+                assert_lossless(model, monkeypatch, **LENGTH)
+
+
+@every_backend
+@KINDS_OF_CACHE
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.0, "seed": 3, "top_p": 0.9, **LENGTH},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5, **LENGTH},
+        {"regex": "[a-f]{10} [0-9]{30}", "temperature": 1.0, "seed": 4},
+    ],
+    ids=["seeded", "penalties", "grammar"],
+)
+def test_sampling_sees_no_wrong_guess(tmp_path, monkeypatch, family, backend, options):
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend=backend, dtype="float32") as model:
+        assert_lossless(model, monkeypatch, **options)
+
+
+@every_backend
+@KINDS_OF_CACHE
+def test_streamed_experts_and_a_quantized_cache(tmp_path, monkeypatch, family, backend):
+    folder, options = tiny.write_model(tmp_path, family, head_dim=64), {"backend": backend, "dtype": "float32"}
+    options |= {} if family == "gpt_oss" else {"kv_bits": 8}
+    with mlxmoe.load(folder, cache=smallest_cache(folder, **options), **options) as model:
+        assert_lossless(model, monkeypatch, **LENGTH)
+
+
+@needs_native
+@KINDS_OF_CACHE
+def test_the_native_kernels_change_no_bit(tmp_path, monkeypatch, family):
+    with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend="native") as model:
+        plain, found = assert_lossless(model, monkeypatch, **LENGTH)
+    assert found.logprobs == plain.logprobs
+
+
+@every_backend
+@KINDS_OF_CACHE
+def test_a_reply_ends_anywhere_in_a_draft_and_its_cache_serves_the_next_prompt(tmp_path, monkeypatch, family, backend):
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend=backend, dtype="float32") as model:
+        options = {"regex": "[a-z]{200}", "temperature": 5.0, "seed": 1, "max_tokens": 30}
+        whole = reply(model, speculate=False, **options)
+        longer = [*PROMPT, *whole.tokens[:22], 7, 8]
+        forget_all(model)
+        expected = reply(model, longer, max_tokens=1)
+        guess_from(monkeypatch, PROMPT + whole.tokens)
+        for end in range(12, 20):
+            for ending in ({"max_tokens": end}, {"stop": whole.text[end : end + 5]}):
+                plain = reply(model, speculate=False, **options | ending)
+                forget_all(model)
+                found = reply(model, **options | ending)
+                assert (found.tokens, found.text) == (plain.tokens, plain.text)
+                assert 0 < found.stats.accepted_tokens < len(found.tokens)
+                after = reply(model, longer, max_tokens=1)
+                assert after.stats.cached_tokens >= len(PROMPT) - 1
+                np.testing.assert_allclose(after.logprobs, expected.logprobs, atol=2e-4)
+
+
+@every_backend
+def test_no_checkpoint_holds_a_guess(tmp_path, monkeypatch, backend):
+    prompt = (tiny.IDS * 6)[: INTERVAL - 14]
+    with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next"), backend=backend, dtype="float32") as model:
+        plain, _ = assert_lossless(model, monkeypatch, prompt, **LENGTH)
+        parted = [*prompt, *plain.tokens[:16], 7, 8]
+        assert reply(model, parted, max_tokens=1).stats.cached_tokens == INTERVAL
+
+
+@every_backend
+def test_a_reply_that_repeats_takes_few_passes_unasked(olmoe, monkeypatch, backend):
+    passes, options = record_passes(monkeypatch), {"regex": "(0123456789){10}"}
+    with mlxmoe.load(olmoe, backend=backend) as model:
+        found = reply(model, "Count", **options)
+    assert found.text == "0123456789" * 10
+    assert len(passes) < 35
+    assert found.stats.accepted_tokens > 65
+
+
+def test_a_logits_processor_is_called_once_for_each_token(model):
+    calls = []
+    found = reply(model, regex="1{40}", logits_processors=[lambda _, logits: calls.append(1) or logits])
+    assert (found.stats.drafted_tokens, len(calls)) == (0, len(found.tokens))
+
+
+def test_a_guess_is_what_followed_the_longest_latest_match():
+    def by_search(tokens):
+        for size in range(len(tokens) - 1, 0, -1):
+            for end in range(len(tokens) - 1, size - 1, -1):
+                if tokens[end - size : end] == tokens[-size:]:
+                    return (tokens[end:] * 5)[:5]
+        return []
+
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        drafter, tokens = Drafter(()), []
+        for count in rng.choice([1, 1, 1, 4, CATCH_UP + 9], 12):
+            tokens += rng.integers(4, size=count).tolist()
+            assert drafter.guess(tokens, 5)[0] == by_search(tokens)
+
+
+def test_a_guess_stops_before_an_end_token():
+    assert Drafter({9}).guess([1, 2, 3, 4, 9, 5, 1, 2], 6)[0] == [3, 4]
+
+
+def test_trust_follows_the_record():
+    def chance(text):
+        drafter = Drafter(())
+        return [drafter.guess(text[:end], 1)[1] for end in range(1, len(text) + 1)][-1][0]
+
+    misleading = [token for number in range(100, 130) for token in (1, 2, 3, number)] + [1, 2, 3]
+    assert chance(misleading) < 0.15
+    assert chance([1, 2, 3, 4, 5] * 20) > 0.97
+
+
+def test_drafts_stop_when_they_do_not_pay_and_are_tried_again_later(steady_costs):
+    costs, likely, note = DraftCosts(15), 0.9 ** np.arange(1, 16), steady_costs
+
+    def run(cost_per_token, steps):
+        lengths = []
+        for _ in range(steps):
+            lengths.append(costs.best_length(likely, recomputes=False))
+            note(costs, lengths[-1], 0.02 * (1 + cost_per_token * lengths[-1]))
+        return lengths
+
+    assert run(0.05, 40)[-1] >= 10
+    assert costs.best_length(likely, recomputes=True) < costs.best_length(likely, recomputes=False)
+    assert np.count_nonzero(run(1.2, 400)[100:]) < 15
+    assert run(0.05, 300)[-1] >= 10
