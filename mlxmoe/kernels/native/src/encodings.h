@@ -154,9 +154,26 @@ INLINE floats block_powers(const uint8_t *from, size_t size, size_t count) {
     return count >= LANES ? half : select_where(lane_numbers() < (int)count, half, splat(0));
 }
 
+INLINE floats leading_scales(const uint8_t *from, size_t size, size_t count) {
+    return size == 17 ? block_powers(from, size, count) : block_halves(from, size, count);
+}
+
+// For blocks of one unit whose weights are their leading scale * (code - zero). Otherwise 0.
+INLINE int zero_of(int format) {
+    // clang-format off
+    switch (format) {
+    case Q4_0: return 8;
+    case GGUF_MXFP4: return 12;
+    case Q5_0: return 16;
+    case Q8_0: case IQ4_NL: return 128;
+    default: return 0;
+    }
+    // clang-format on
+}
+
 INLINE void some_block_scales(const uint8_t *b, size_t size, int zero, size_t g, size_t count, scaling to) {
     b += g * size;
-    floats d = size == 17 ? block_powers(b, size, count) : block_halves(b, size, count);
+    floats d = leading_scales(b, size, count);
     store_floats(to.scales + g, d);
     store_floats(to.biases + g, zero ? (float)-zero * d : block_halves(b + 2, size, count));
 }
@@ -203,12 +220,13 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
     for (size_t step = 0; step < step_count(m); step += 8 / UNITS, b += span_of(format).size)                \
     UNROLLED for (int i = 0; i < 8 / UNITS; i++) row_indices(m, scratch)[step + i] = function(b, i * UNITS)
     switch (format) {
-    case Q4_0: small_block_scales(b, 18, 8, count, to); break;
-    case Q4_1: small_block_scales(b, 20, 0, count, to); break;
-    case Q5_0: small_block_scales(b, 22, 16, count, to); break;
-    case Q5_1: small_block_scales(b, 24, 0, count, to); break;
-    case Q8_0: small_block_scales(b, 34, 128, count, to); break;
-    case IQ4_NL: small_block_scales(b, 18, 128, count, to); break;
+    case Q4_0:
+    case Q4_1:
+    case Q5_0:
+    case Q5_1:
+    case Q8_0:
+    case IQ4_NL:
+    case GGUF_MXFP4: small_block_scales(b, span_of(format).size / UNITS, zero_of(format), count, to); break;
     case Q2_K: EACH_BLOCK(q2_k_scales, 16); break;
     case Q3_K: EACH_BLOCK(q3_k_scales, 16); break;
     case Q4_K:
@@ -245,7 +263,6 @@ INLINE scaling scale_row(int format, const matrix *m, size_t row, float *scratch
         fp4_scales(gathered, false, count, to);
         break;
     }
-    case GGUF_MXFP4: small_block_scales(b, 17, 12, count, to); break;
     case FP4:
     case FP4_BY_16: fp4_scales(row_of(m->scales, row), m->encoding == MXFP4, count, to); break;
     default:

@@ -22,18 +22,39 @@ INLINE void span_dots(int format, const matrix *m, const uint8_t *from, const wo
     }
 }
 
+// A row's scales are worked out beforehand, unless it has a `zero_of`: those are quicker read on the way.
+typedef struct {
+    const uint8_t *start;
+    scaling groups;
+} row_scales;
+
+// For LANES blocks, each in its place. They all exist if `is_whole`.
+INLINE void pick_scales(int format, const matrix *m, row_scales row, size_t block, bool is_whole,
+                        floats *scale, floats *bias) {
+    int shift = block_shift(format, m), blocks_in_group = group_shift(format, m) - shift;
+    ints which = blocks_by_place(shift) >> blocks_in_group;
+    if (zero_of(format)) {
+        size_t size = span_of(format).size / UNITS, count = is_whole ? LANES : smaller(LANES, group_count(m));
+        size_t first = is_whole ? block : smaller(block, group_count(m) - count); // the rest meet zeros
+        *scale = (floats)pick_lanes((words)leading_scales(row.start + first * size, size, count),
+                                    (which + (int)(block - first)) & (LANES - 1));
+        *bias = (float)-zero_of(format) * *scale;
+    } else {
+        *scale = (floats)pick_lanes(load_words(row.groups.scales + (block >> blocks_in_group)), which);
+        *bias = (floats)pick_lanes(load_words(row.groups.biases + (block >> blocks_in_group)), which);
+    }
+}
+
 // Adds the blocks of a run's first `steps`. The run begins with `block`.
-INLINE floats add_run(int format, const matrix *m, const ints dots[RUN_STEPS], size_t steps, scaling groups,
-                      const float *x_scales, size_t block, floats sum) {
-    int bits = code_bits(format), shift = block_shift(format, m), together = 1 << (shift - 3);
-    int blocks_in_group = group_shift(format, m) - shift;
+INLINE floats add_run(int format, const matrix *m, const ints dots[RUN_STEPS], size_t steps, bool is_whole,
+                      row_scales row, const float *x_scales, size_t block, floats sum) {
+    int bits = code_bits(format), together = 1 << (block_shift(format, m) - 3);
     UNROLLED for (size_t i = 0; i < RUN_STEPS; i += together, block += LANES) {
         if (i >= steps) break;
-        ints dot = add_pairs(dots[i], dots[i + 1], bits <= 5),
-             which = blocks_by_place(shift) >> blocks_in_group;
+        ints dot = add_pairs(dots[i], dots[i + 1], bits <= 5);
         if (together == 4) dot = add_pairs(dot, add_pairs(dots[i + 2], dots[i + 3], bits <= 5), bits == 4);
-        floats scale = (floats)pick_lanes(load_words(groups.scales + (block >> blocks_in_group)), which);
-        floats bias = (floats)pick_lanes(load_words(groups.biases + (block >> blocks_in_group)), which);
+        floats scale, bias;
+        pick_scales(format, m, row, block, is_whole, &scale, &bias);
         sum = add_scaled_dot(dot, scale, centred_bias(scale, bias, bits), load_floats(x_scales + block),
                              load_floats(x_scales + block_room(m) + block), sum);
     }
@@ -47,7 +68,7 @@ INLINE floats row_dot(int format, const matrix *m, size_t row, const codes *x, f
     size_t size = RUN_STEPS / s.steps * s.size,
            blocks = RUN_STEPS * STEP >> block_shift(format, m); // of a run
     const uint8_t *start = row_of(m->weight, row), *from = start;
-    scaling groups = scale_row(format, m, row, scratch);
+    row_scales scales = {start, zero_of(format) ? (scaling){0} : scale_row(format, m, row, scratch)};
     const words *indices = row_indices(m, scratch);
     floats sum = {0};
     for (; step + RUN_STEPS <= whole; step += RUN_STEPS, from += size, block += blocks) {
@@ -55,7 +76,7 @@ INLINE floats row_dot(int format, const matrix *m, size_t row, const codes *x, f
         prefetch_run(beyond(from, m->weight.stride), size); // the next row's scales are read all at once
         UNROLLED for (int i = 0; i < RUN_STEPS; i += s.steps)
             span_dots(format, m, from + i / s.steps * s.size, indices + step + i, x + step + i, dots + i);
-        sum = add_run(format, m, dots, RUN_STEPS, groups, block_scales(m, x), block, sum);
+        sum = add_run(format, m, dots, RUN_STEPS, true, scales, block_scales(m, x), block, sum);
     }
     for (; s.steps < RUN_STEPS && step < step_count(m); step += RUN_STEPS, block += blocks) {
         ints dots[RUN_STEPS] = {0};
@@ -66,7 +87,7 @@ INLINE floats row_dot(int format, const matrix *m, size_t row, const codes *x, f
             if (step + i >= whole) copy_span(m, start, from - start, s.size, copy);
             span_dots(format, m, step + i < whole ? from : copy, indices + step + i, x + step + i, dots + i);
         }
-        sum = add_run(format, m, dots, steps, groups, block_scales(m, x), block, sum);
+        sum = add_run(format, m, dots, steps, false, scales, block_scales(m, x), block, sum);
     }
     return sum;
 }
