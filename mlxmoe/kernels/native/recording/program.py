@@ -110,8 +110,7 @@ class Frame:
         self._handle = _kernels.frame(program.handle, self._memory, segments, FLOAT_TYPES.index(dtype))
 
     def __getitem__(self, buffer: Buffer) -> Host:
-        start = self._starts[buffer] * self.rows
-        return self._memory[start : start + buffer.size * self.rows].reshape(self.rows, -1)
+        return np.ndarray((self.rows, buffer.size), np.float32, self._memory, 4 * self._starts[buffer] * self.rows)
 
     def run(self, first: int, end: int, groups: Host | None = None, rows: tuple[int, int] | None = None) -> None:
         """Steps [first, end). Attention is only for `rows`, and with the key heads in `groups` [segment, kept]."""

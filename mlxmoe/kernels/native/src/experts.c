@@ -69,6 +69,7 @@ bool run_experts(processor *cpu, const experts *job) {
     sorted_rows all = {job->slots, .count = job->tokens * job->per_token};
     all.places = sort_by_matrix(cpu, job->slots, job->slot_count, &all.count);
     if (!all.places || all.count == 0) return all.places;
+    pool_poll_briefly(cpu->pool, all.count < job->tokens * job->per_token); // the rest come from the disk
     const matrix *up = matrix_of(job->projections, all);
     const matrix *gate = matrix_of(job->projections + job->projection_count - 2, all); // or up again
     plane x[2] = {prepare_inputs(cpu, up, job->x, job->tokens, PACKED_A)};

@@ -3,13 +3,13 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <time.h>
 
 // A decoding model calls every few hundred microseconds, and waking a sleeper takes nearly as
 // long. So an idle worker polls for this long, giving way to any other thread, before it sleeps.
-enum { POLL_NANOSECONDS = 1000000 };
+// While experts are being read it polls only briefly, as the reads need a core.
+enum { POLL_NANOSECONDS = 1000000, BRIEF_POLL_NANOSECONDS = 40000 };
 
 // Each thread has a run of tasks, so that it reads memory in order, and helps the others afterwards.
 typedef struct {
@@ -23,7 +23,7 @@ struct pool {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_size_t numbered, sleepers;
-    atomic_bool stopping;
+    atomic_bool stopping, polls_briefly;
 
     // The job. It stays put while any task is unfinished, so whoever claims one may read it.
     task_function *function;
@@ -64,7 +64,8 @@ static void run_tasks(pool *p, size_t thread) {
 static bool has_news(pool *p, size_t seen) { return p->jobs != seen || p->stopping; }
 
 static void wait_for_news(pool *p, size_t seen) {
-    for (long long end = now() + POLL_NANOSECONDS; now() < end; sched_yield())
+    long long end = now() + (p->polls_briefly ? BRIEF_POLL_NANOSECONDS : POLL_NANOSECONDS);
+    for (; now() < end; sched_yield())
         for (int i = 0; i < 64; i++, relax())
             if (has_news(p, seen)) return;
     pthread_mutex_lock(&p->lock);
@@ -125,6 +126,8 @@ void pool_stop(pool *p) {
 }
 
 size_t pool_size(const pool *p) { return p->size; }
+
+void pool_poll_briefly(pool *p, bool briefly) { p->polls_briefly = briefly; }
 
 void pool_run(pool *p, task_function *function, void *context, size_t tasks) {
     if (tasks <= 1) {

@@ -1,6 +1,7 @@
 // Threads that live as long as a model, and share out numbered tasks.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef struct pool pool;
@@ -12,6 +13,7 @@ typedef void task_function(void *context, size_t task, size_t thread);
 pool *pool_start(size_t threads);
 void pool_stop(pool *p);
 size_t pool_size(const pool *p);
+void pool_poll_briefly(pool *p, bool briefly);
 
 // Returns when all tasks are done. One caller at a time.
 void pool_run(pool *p, task_function *function, void *context, size_t tasks);

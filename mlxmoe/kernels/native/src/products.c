@@ -64,7 +64,9 @@ bool run_products(processor *cpu, const product *products, size_t count) {
     const matrix *first = products[0].matrix; // they all have as many columns
     multiplying job = {cpu, products, count, .scratch_size = product_scratch_size(first)};
     size_t even_share = (rows - 1) / (TASKS_PER_THREAD * pool_size(cpu->pool)) + 1;
-    job.task_rows = round_up(smaller((TASK_SIZE - 1) / first->columns + 1, even_share), PANEL_ROWS);
+    size_t together =
+        takes_packed(cpu, first) ? PANEL_ROWS : TILE_ROWS; // so that a small router is shared too
+    job.task_rows = round_up(smaller((TASK_SIZE - 1) / first->columns + 1, even_share), together);
     job.ends = room_for(cpu, TASK_ENDS, count * sizeof *job.ends);
     job.scratch = room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * job.scratch_size);
     if (!job.ends || !job.scratch) return false;
