@@ -27,8 +27,10 @@ INLINE floats load_bfloat16(const void *from) {
 }
 
 INLINE floats load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE floats gather_float16(const uint8_t *from, size_t stride) {
-    return _mm256_cvtph_ps(gather_eight(from, stride));
+INLINE floats gather_float16(const uint8_t *from, size_t stride, ints order) {
+    typedef uint16_t eight __attribute__((vector_size(16)));
+    eight pairs = __builtin_convertvector(order * 0x0202 + 0x0100, eight); // of bytes
+    return _mm256_cvtph_ps(_mm_shuffle_epi8(gather_eight(from, stride), (__m128i)pairs));
 }
 
 INLINE ints load_bytes(const void *from) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }

@@ -28,9 +28,9 @@ INLINE floats load_bfloat16(const void *from) {
 }
 
 INLINE floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE floats gather_float16(const uint8_t *from, size_t stride) {
-    return _mm512_cvtph_ps(
-        _mm256_set_m128i(gather_eight(from + 8 * stride, stride), gather_eight(from, stride)));
+INLINE floats gather_float16(const uint8_t *from, size_t stride, ints order) {
+    __m256i halves = _mm256_set_m128i(gather_eight(from + 8 * stride, stride), gather_eight(from, stride));
+    return _mm512_permutexvar_ps((__m512i)order, _mm512_cvtph_ps(halves));
 }
 
 INLINE ints load_bytes(const void *from) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }

@@ -134,12 +134,12 @@ INLINE void widen(const void *from, float_type type, size_t count, float *to) {
     if (i < count) store_floats(to + i, load_some(from, type, i, count - i));
 }
 
-// The float16 at the start of each of `count` blocks, at most LANES, and then zeros.
-INLINE floats block_halves(const uint8_t *from, size_t size, size_t count) {
-    if (count >= LANES) return gather_float16(from, size);
+// The float16 at the start of each of `count` blocks, at most LANES, and then zeros; picked in `order`.
+INLINE floats block_halves(const uint8_t *from, size_t size, size_t count, ints order) {
+    if (count >= LANES) return gather_float16(from, size, order);
     uint16_t halves[LANES] = {0};
     for (size_t i = 0; i < count; i++) halves[i] = bits_at(from + i * size);
-    return load_float16(halves);
+    return (floats)pick_lanes((words)load_float16(halves), order);
 }
 
 // The same for MXFP4, whose E8M0 scales are halved, as its codes are doubled.
@@ -154,8 +154,9 @@ INLINE floats block_powers(const uint8_t *from, size_t size, size_t count) {
     return count >= LANES ? half : select_where(lane_numbers() < (int)count, half, splat(0));
 }
 
-INLINE floats leading_scales(const uint8_t *from, size_t size, size_t count) {
-    return size == 17 ? block_powers(from, size, count) : block_halves(from, size, count);
+INLINE floats leading_scales(const uint8_t *from, size_t size, size_t count, ints order) {
+    if (size == 17) return (floats)pick_lanes((words)block_powers(from, size, count), order);
+    return block_halves(from, size, count, order);
 }
 
 // For blocks of one unit whose weights are their leading scale * (code - zero). Otherwise 0.
@@ -173,9 +174,9 @@ INLINE int zero_of(int format) {
 
 INLINE void some_block_scales(const uint8_t *b, size_t size, int zero, size_t g, size_t count, scaling to) {
     b += g * size;
-    floats d = leading_scales(b, size, count);
+    floats d = leading_scales(b, size, count, lane_numbers());
     store_floats(to.scales + g, d);
-    store_floats(to.biases + g, zero ? (float)-zero * d : block_halves(b + 2, size, count));
+    store_floats(to.biases + g, zero ? (float)-zero * d : block_halves(b + 2, size, count, lane_numbers()));
 }
 
 // d, then m if `zero` is 0; otherwise the weights are d * (code - zero).

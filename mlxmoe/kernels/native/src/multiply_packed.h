@@ -36,8 +36,8 @@ INLINE void pick_scales(int format, const matrix *m, row_scales row, size_t bloc
     if (zero_of(format)) {
         size_t size = span_of(format).size / UNITS, count = is_whole ? LANES : smaller(LANES, group_count(m));
         size_t first = is_whole ? block : smaller(block, group_count(m) - count); // the rest meet zeros
-        *scale = (floats)pick_lanes((words)leading_scales(row.start + first * size, size, count),
-                                    (which + (int)(block - first)) & (LANES - 1));
+        *scale = leading_scales(row.start + first * size, size, count,
+                                (which + (int)(block - first)) & (LANES - 1));
         *bias = (float)-zero_of(format) * *scale;
     } else {
         *scale = (floats)pick_lanes(load_words(row.groups.scales + (block >> blocks_in_group)), which);

@@ -20,9 +20,9 @@ INLINE floats load_bfloat16(const void *from) {
 
 INLINE floats load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 
-INLINE floats gather_float16(const uint8_t *from, size_t stride) {
+INLINE floats gather_float16(const uint8_t *from, size_t stride, ints order) {
     uint16_t halves[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) memcpy(halves + i, from + i * stride, 2);
+    UNROLLED for (int i = 0; i < LANES; i++) memcpy(halves + i, from + order[i] * stride, 2);
     return load_float16(halves);
 }
 

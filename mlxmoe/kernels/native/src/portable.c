@@ -29,10 +29,10 @@ INLINE floats load_float16(const void *from) {
     return (floats)((words)rebased | infinite | (bits & 0x80000000));
 }
 
-// The same, `stride` bytes apart; 16 bytes may be read from each place.
-INLINE floats gather_float16(const uint8_t *from, size_t stride) {
+// The same, `stride` bytes apart, with number order[i] in lane i; 16 bytes may be read from each place.
+INLINE floats gather_float16(const uint8_t *from, size_t stride, ints order) {
     uint16_t halves[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) memcpy(halves + i, from + i * stride, 2);
+    UNROLLED for (int i = 0; i < LANES; i++) memcpy(halves + i, from + order[i] * stride, 2);
     return load_float16(halves);
 }
 
