@@ -1,7 +1,7 @@
 """Perplexity against head density: trained routers, beside an oracle, the best fixed choice and a random one.
 
-The routers are scored through the decode path. The others zero heads at every position of a prefill, which is the
-same arithmetic, because the oracle has to see every head's output.
+The routers are scored through the decode path. The others put the routers' estimates in place of heads at every
+position of a prefill, which is the same arithmetic, because the oracle has to see every head's output.
 """
 
 import argparse
@@ -18,10 +18,13 @@ from mlxmoe.bench.perplexity import decode_perplexity, pieces, prefill_perplexit
 from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.choice import best
+from mlxmoe.sparsity.estimates import estimate_for
+from mlxmoe.sparsity.folder import open_routers
 from mlxmoe.sparsity.head_training import shares
 from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.layout import Layout
-from mlxmoe.sparsity.samples import GroupNorms
+from mlxmoe.sparsity.routers import Routers
+from mlxmoe.sparsity.samples import GroupNorms, by_token
 from mlxmoe.training.run import DENSITIES, find_layout
 
 SEQUENCES, LENGTH = 8, 256
@@ -29,11 +32,11 @@ RULES = ("oracle", "fixed", "random")
 
 
 class Masks:
-    """Without a rule, it adds up each group's share of the output, by which the fixed choice is made."""
+    """Without a rule, it adds up each group's share of the error, by which the fixed choice is made."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, routers: Routers) -> None:
         self.rule, self.kept = "", layout.groups
-        self._layout, self._rng = layout, np.random.default_rng(0)
+        self._layout, self._routers, self._rng = layout, routers, np.random.default_rng(0)
         self._totals: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(layout.groups))
 
     def watch(self, model: nn.Module) -> None:
@@ -42,14 +45,23 @@ class Masks:
 
     def _attend(self, number: int, norms_of: GroupNorms, call: Attention) -> mx.array:
         y = call.dense()
-        norms = norms_of(y)
+        skipped = self._all_skipped(number, y, call.own_values())
+        norms = norms_of(by_token(y - skipped, self._layout))
         if not self.rule:
             self._totals[number] += shares(norms).sum(axis=0)
             return y
         scores = {"oracle": norms, "fixed": 0 * norms + self._totals[number], "random": self._rng.random(norms.shape)}
         keep = np.zeros(norms.shape, bool)
         np.put_along_axis(keep, best(scores[self.rule], self.kept), True, axis=1)
-        return y * mx.array(keep.T.repeat(self._layout.heads // self._layout.groups, axis=0))[..., None]
+        by_head = keep.T.repeat(self._layout.heads // self._layout.groups, axis=0)
+        return mx.where(mx.array(by_head)[..., None], y, skipped)
+
+    def _all_skipped(self, number: int, y: mx.array, values: mx.array) -> mx.array:
+        """Each token is given to the estimate as a sequence. A prompt here is a single chunk."""
+        if not (estimate := estimate_for(self._routers, number)):
+            return mx.zeros_like(y)
+        none, is_first = mx.zeros((y.shape[2], self._layout.groups), mx.bool_), mx.arange(y.shape[2]) == 0
+        return estimate.fill(y.swapaxes(0, 2), none, values.swapaxes(0, 2), is_first).swapaxes(0, 2)
 
 
 def main() -> None:
@@ -59,7 +71,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     layout, options = find_layout(arguments.model), {"threads": arguments.threads}
-    masks = Masks(layout)
+    masks = Masks(layout, open_routers(Path(arguments.routers), layout))
     with Model(arguments.model, LoadOptions(**options), lambda _: None, masks.watch) as masked:
         calibration = pieces(masked, Path(arguments.calibration_text).read_text("utf-8"), LENGTH, SEQUENCES)
         for ids in calibration[:: len(calibration) // SEQUENCES]:

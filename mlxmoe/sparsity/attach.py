@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kv.batched import by_sequence
+from mlxmoe.sparsity.estimates import Estimate, estimate_for
 from mlxmoe.sparsity.folder import of_another_model
 from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.kernels import Indices, Kernels
@@ -29,13 +30,10 @@ def attach(plan: SparsityPlan, model: nn.Module, backend: Backend, context: Forw
     kernels = _kernels_of(backend)
     for number in plan.sparse_mlps:
         _skip_neurons(plan, number, model.layers[number], kernels, context)
-    choosers = {
-        number: kernels.head_chooser(router, plan.groups)
-        for number, router in plan.routers.heads.items()
-        if number > 0 and plan.groups < plan.layout.groups
-    }
+    choosers = {n: kernels.head_chooser(plan.routers.heads[n], plan.groups) for n in plan.sparse_attentions}
     for number, choose in choosers.items():
-        intercept(model.layers[number].self_attn, partial(_attend, kernels, choose, context))
+        attend = partial(_attend, kernels, choose, estimate_for(plan.routers, number), context)
+        intercept(model.layers[number].self_attn, attend)
     return (lambda number, x: choosers[number](x) if number in choosers else None) if choosers else None
 
 
@@ -47,12 +45,23 @@ def _kernels_of(backend: Any) -> Kernels:
     return NativeKernels(backend.cpu)
 
 
-def _attend(kernels: Kernels, choose: Callable[[Any], Indices], context: ForwardContext, call: Attention) -> mx.array:
+def _attend(
+    kernels: Kernels,
+    choose: Callable[[Any], Indices],
+    estimate: Estimate | None,
+    context: ForwardContext,
+    call: Attention,
+) -> mx.array:
     if not context.is_decoding:
         return call.dense()
     groups, rows = choose(call.x), by_sequence(call.queries, call.keys, call.values, call.cache, call.scale, call.mask)
-    outputs = [kernels.attend(Attention(call.x, *row, call.function), groups[n : n + 1]) for n, row in enumerate(rows)]
-    return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+    calls = [Attention(call.x, *row, call.function) for row in rows]
+    y = mx.concatenate([kernels.attend(each, groups[n : n + 1]) for n, each in enumerate(calls)])
+    if estimate is None:
+        return y
+    is_kept = (mx.array(groups)[..., None] == mx.arange(estimate.groups)).any(axis=1)
+    values = mx.concatenate([each.own_values() for each in calls])
+    return estimate.fill(y, is_kept, values, mx.array([each.key_count == 1 for each in calls]))
 
 
 def _skip_neurons(plan: SparsityPlan, number: int, layer: Any, kernels: Kernels, context: ForwardContext) -> None:

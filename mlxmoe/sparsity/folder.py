@@ -30,22 +30,27 @@ def open_routers(folder: Path, layout: Layout) -> Routers:
     if routers.neurons and not layout.neurons:
         raise RouterError(f"{NO_RELU.format(layout.architecture)} Take the neuron routers out of {folder}.")
 
-    _check_layers(folder, "head", routers.heads, range(1, layout.layers))
-    _check_layers(folder, "neuron", routers.neurons, range(layout.layers))
+    _check_layers(folder, "head router", routers.heads, range(1, layout.layers))
+    _check_layers(folder, "head estimate", routers.estimates, range(1, layout.layers))
+    _check_layers(folder, "neuron router", routers.neurons, range(layout.layers))
     for layer, (weight, bias) in routers.heads.items():
         if weight.shape not in ((layout.heads, layout.width), (layout.groups, layout.width)):
-            raise _misshapen(folder, "head", layer, weight.shape, layout)
+            raise _misshapen(folder, "head router", layer, weight.shape, layout)
         if bias.shape != weight.shape[:1]:
-            raise _misshapen(folder, "head", layer, bias.shape, layout)
+            raise _misshapen(folder, "head router", layer, bias.shape, layout)
         routers.heads[layer] = (
             weight.reshape(layout.groups, -1, layout.width).mean(axis=1),
             bias.reshape(layout.groups, -1).mean(axis=1),
         )
+    for layer, pair in routers.estimates.items():
+        for array in pair:
+            if array.shape != layout.by_group:
+                raise _misshapen(folder, "head estimate", layer, array.shape, layout)
     for layer, (inward, outward) in routers.neurons.items():
         if inward.shape[1:] != (layout.width,) or not inward.size:
-            raise _misshapen(folder, "neuron", layer, inward.shape, layout)
+            raise _misshapen(folder, "neuron router", layer, inward.shape, layout)
         if outward.shape != (layout.neurons, len(inward)):
-            raise _misshapen(folder, "neuron", layer, outward.shape, layout)
+            raise _misshapen(folder, "neuron router", layer, outward.shape, layout)
     return routers
 
 
@@ -61,18 +66,18 @@ def _check_layers(folder: Path, kind: str, routers: Mapping[int, Pair], needed: 
         return
     if max(routers) >= needed.stop:
         raise RouterError(
-            f"{folder} has a {kind} router for layer {max(routers)}, and this model's last layer is {needed.stop - 1}. "
+            f"{folder} has a {kind} for layer {max(routers)}, and this model's last layer is {needed.stop - 1}. "
             "The routers are another model's; give this one's."
         )
     if missing := set(needed) - routers.keys():
-        raise RouterError(f"In {folder}, the {kind} router of layer {min(missing)} is missing. {RETRAIN}")
+        raise RouterError(f"In {folder}, the {kind} of layer {min(missing)} is missing. {RETRAIN}")
     for layer, pair in routers.items():
         if not all(np.isfinite(array).all() for array in pair):
-            raise RouterError(f"In {folder}, the {kind} router of layer {layer} holds NaN or infinity. {RETRAIN}")
+            raise RouterError(f"In {folder}, the {kind} of layer {layer} holds NaN or infinity. {RETRAIN}")
 
 
 def _misshapen(folder: Path, kind: str, layer: int, shape: tuple[int, ...], layout: Layout) -> RouterError:
     return RouterError(
-        f"The {kind} router of layer {layer} in {folder} has a tensor of shape {list(shape)}, which does not suit this "
+        f"The {kind} of layer {layer} in {folder} has a tensor of shape {list(shape)}, which does not suit this "
         f"model ({layout}). The routers are another model's; give this one's."
     )

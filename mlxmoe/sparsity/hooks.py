@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 
 from mlxmoe.patches import override, wrap_attention
 
@@ -26,6 +27,19 @@ class Attention:
     @property
     def groups(self) -> int:
         return int((self.keys if isinstance(self.keys, mx.array) else self.keys[0]).shape[1])
+
+    @property
+    def key_count(self) -> int:
+        return int((self.keys if isinstance(self.keys, mx.array) else self.keys[0]).shape[2])
+
+    def own_values(self) -> mx.array:
+        """The values of the queries' own tokens."""
+        end = getattr(self.cache, "_idx", self.key_count)  # a sliding window's cache is a ring
+        own = tree_map(lambda held: held[:, :, end - self.queries.shape[2] : end], self.values)
+        if isinstance(own, mx.array):
+            return own
+        codes, scales, biases = own
+        return mx.dequantize(codes, scales, biases, self.cache.group_size, self.cache.bits)
 
     def dense(self) -> mx.array:
         return self.function(self.queries, self.keys, self.values, self.cache, self.scale, self.mask)

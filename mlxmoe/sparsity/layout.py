@@ -36,6 +36,11 @@ class Layout:
             f"{self.heads} heads of {self.head_size} in {self.groups} groups{neurons}"
         )
 
+    @property
+    def by_group(self) -> tuple[int, int, int]:
+        """The shape of a token's output of attention: [group, head of the group, channel]."""
+        return self.groups, self.heads // self.groups, self.head_size
+
     def groups_kept(self, density: float) -> int:
         return share_of(self.groups, density)
 

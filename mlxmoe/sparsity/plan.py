@@ -40,6 +40,11 @@ class SparsityPlan:
     dtype: str  # of the neuron routers, and of the MLPs' second copies
 
     @property
+    def sparse_attentions(self) -> range:
+        """The layers that skip heads."""
+        return range(1, self.layout.layers if self.groups < self.layout.groups else 1)
+
+    @property
     def sparse_mlps(self) -> list[int]:
         """The layers that skip neurons at some batch size."""
         budget = self.neurons
@@ -56,7 +61,8 @@ class SparsityPlan:
         whole = self.layout.width * self.layout.neurons
         routers = [min(whole, sum(array.size for array in self.routers.neurons[n])) for n in self.sparse_mlps]
         heads = sum(weight.nbytes for weight, _ in self.routers.heads.values())
-        return heads + (sum(routers) + whole * len(routers)) * itemsize(self.dtype)
+        estimates = sum(scale.nbytes + bias.nbytes for scale, bias in self.routers.estimates.values())
+        return heads + estimates + (sum(routers) + whole * len(routers)) * itemsize(self.dtype)
 
     @property
     def summary(self) -> str:

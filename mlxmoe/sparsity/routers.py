@@ -14,7 +14,7 @@ from mlxmoe.kernels.dtypes import Host
 from mlxmoe.sparsity.layout import Layout
 
 FILE = "routers.safetensors"
-VERSION = 1
+VERSION = 2  # version 1 is the same without estimates
 RETRAIN = "Make them again with `mlxmoe train-routers`."
 
 Pair = tuple[Host, Host]
@@ -44,11 +44,13 @@ class Routers:
 
     heads: dict[int, Pair] = field(default_factory=dict)  # by layer: weight [groups or heads, D] and bias
     neurons: dict[int, Pair] = field(default_factory=dict)  # by layer: [rank, D], then [neurons, rank]
+    # By layer: scale and bias, [groups, heads of a group, head size]. Without them a skipped head gives zeros.
+    estimates: dict[int, Pair] = field(default_factory=dict)
     origin: Origin | None = None  # the paper's files do not say
     scores: list[Score] = field(default_factory=list)
 
 
-_PARTS = {"heads": ("weight", "bias"), "neurons": ("inward", "outward")}
+_PARTS = {"heads": ("weight", "bias"), "neurons": ("inward", "outward"), "estimates": ("scale", "bias")}
 
 
 def write_routers(folder: Path, routers: Routers) -> None:
@@ -72,10 +74,10 @@ def read_routers(path: Path) -> Routers:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if int(metadata["version"]) != VERSION:
+            if not 1 <= int(metadata["version"]) <= VERSION:
                 raise RouterError(
-                    f"{path} has version {metadata['version']} of the routers' format, and this mlxmoe reads version "
-                    f"{VERSION}. Update mlxmoe."
+                    f"{path} has version {metadata['version']} of the routers' format, and this mlxmoe reads versions "
+                    f"1 to {VERSION}. Update mlxmoe."
                 )
             tensors = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
         origin = Origin(metadata["model"], Layout(**json.loads(metadata["layout"])), tensors.pop("mark"))

@@ -1,6 +1,6 @@
 """Records what routers learn from, on disk, so that memory does not grow with the text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.layout import Layout, mark_of, multiply, output_of
 
 BLOCK = 2048  # tokens in memory at once
+FLOATS = ("x", "y", "values")
 
 
 def record_type(layout: Layout) -> np.dtype[Any]:
@@ -23,7 +24,8 @@ def record_type(layout: Layout) -> np.dtype[Any]:
     return np.dtype(
         [
             ("x", np.float16, (layout.width,)),  # attention's input
-            ("norms", np.float32, (layout.groups,)),  # of what each group adds to the residual stream
+            ("y", np.float16, layout.by_group),  # its output, before the projection
+            ("values", np.float16, (layout.groups, 1, layout.head_size)),  # the token's own
             ("active", np.uint8, (-(-layout.neurons // 8),)),  # a bit for each neuron
         ]
     )
@@ -32,7 +34,8 @@ def record_type(layout: Layout) -> np.dtype[Any]:
 @dataclass(frozen=True)
 class Block:
     x: Host
-    norms: Host
+    y: Host
+    values: Host
     active: Host
 
 
@@ -43,6 +46,7 @@ class Samples:
     path: Path
     layout: Layout
     tokens: range
+    norms_of: Callable[[Host], Host]  # the layer's `GroupNorms`
 
     def blocks(self, rng: np.random.Generator | None = None) -> Iterator[Block]:
         """Each has tokens from all over the run, so that a batch of them is like unrelated sequences."""
@@ -50,7 +54,8 @@ class Samples:
         for first in range(0, len(order), BLOCK):
             records = np.memmap(self.path, record_type(self.layout), "r")[order[first : first + BLOCK]]
             active = np.unpackbits(records["active"], axis=1, count=self.layout.neurons).view(bool)
-            yield Block(np.array(records["x"], np.float32), np.array(records["norms"]), np.asarray(active))
+            x, y, values = (np.array(records[name], np.float32) for name in FLOATS)
+            yield Block(x, y, values, np.asarray(active))
 
 
 class GroupNorms:
@@ -61,12 +66,17 @@ class GroupNorms:
         parts = multiply(output_of(layer), identity).reshape(layout.groups, -1, layout.width)
         self._grams = parts @ parts.swapaxes(1, 2)
 
-    def __call__(self, y: mx.array) -> Host:
-        """Attention's output, [1, head, token, channel], gives [token, group]."""
-        by_token = np.asarray(y.astype(mx.float32))[0].swapaxes(0, 1)
-        outputs = by_token.reshape(len(by_token), len(self._grams), -1).swapaxes(0, 1)
+    def __call__(self, y: Host) -> Host:
+        """[token, group, head of the group, channel] gives [token, group]."""
+        outputs = y.reshape(len(y), len(self._grams), -1).swapaxes(0, 1)
         norms: Host = np.sqrt(np.abs((outputs @ self._grams * outputs).sum(axis=-1))).T
         return norms
+
+
+def by_token(heads: mx.array, layout: Layout) -> Host:
+    """[1, head, token, channel] to [token, group, head of the group, channel]."""
+    tokens: Host = np.asarray(heads.astype(mx.float32))[0].swapaxes(0, 1)
+    return tokens.reshape(len(tokens), layout.groups, -1, layout.head_size)
 
 
 class Recorder:
@@ -75,24 +85,27 @@ class Recorder:
     def __init__(self, folder: Path, layout: Layout) -> None:
         self._folder, self._layout = folder, layout
         self._pending: Host = np.empty(0)
+        self._norms: list[GroupNorms] = []
         self.mark: Host = np.empty(0)  # of the model that it watches
 
     def samples(self, layer: int, tokens: range) -> Samples:
-        return Samples(self._path(layer), self._layout, tokens)
+        return Samples(self._path(layer), self._layout, tokens, self._norms[layer])
 
     def watch(self, model: nn.Module) -> None:
         self.mark = mark_of(model, self._layout)
         for number, layer in enumerate(model.layers):
-            intercept(layer.self_attn, partial(self._attend, number, GroupNorms(layer, self._layout)))
+            self._norms.append(GroupNorms(layer, self._layout))
+            intercept(layer.self_attn, partial(self._attend, number))
             if self._layout.neurons:
                 layer.feed_forward = partial(self._feed_forward, number, layer)
 
-    def _attend(self, number: int, norms_of: GroupNorms, call: Attention) -> mx.array:
+    def _attend(self, number: int, call: Attention) -> mx.array:
         y = call.dense()
         x = np.asarray(call.x.astype(mx.float32))[0]
         self._pending = records = np.zeros(len(x), record_type(self._layout))
-        records["x"], records["norms"] = x, norms_of(y)
-        if not (np.isfinite(records["x"]).all() and np.isfinite(records["norms"]).all()):
+        records["x"], records["y"] = x, by_token(y, self._layout)
+        records["values"] = by_token(call.own_values(), self._layout)
+        if not all(np.isfinite(records[name]).all() for name in FLOATS):
             raise ComputeError(f"Layer {number}'s activations overflowed. Try the dtype bfloat16 or float32.")
         if not self._layout.neurons:
             self._write(number)

@@ -15,7 +15,7 @@ from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sparsity.counts import Counts, write_counts
-from mlxmoe.sparsity.head_training import fit_heads, head_recall
+from mlxmoe.sparsity.head_training import fit_estimate, fit_heads, head_recall
 from mlxmoe.sparsity.layout import Layout, layout_of
 from mlxmoe.sparsity.neuron_training import calibrate, fit_neurons, recall_curves
 from mlxmoe.sparsity.routers import Origin, Routers, Score, write_routers
@@ -66,8 +66,9 @@ def _fit(routers: Routers, recording: Recording, layout: Layout, report: Report)
         training, calibration, held_out = recording.samples(layer)
         of_heads = of_neurons = kept = None
         if layer > 0:
-            routers.heads[layer] = fit_heads(training)
-            of_heads = head_recall(routers.heads[layer], held_out, layout.groups_kept(0.5))
+            routers.estimates[layer] = estimate = fit_estimate(training)
+            routers.heads[layer] = fit_heads(training, estimate)
+            of_heads = head_recall(routers.heads[layer], estimate, held_out, layout.groups_kept(0.5))
         if layout.neurons:
             routers.neurons[layer] = fit_neurons(training)
             for batch, curve in recall_curves(routers.neurons[layer], calibration).items():
