@@ -120,7 +120,7 @@ class LoadedModel:
         if anatomy.recorded_width:
             from mlxmoe.models.recorded.decoder import RecordedDecoder  # which needs the native kernels
 
-            recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, bool(found.sparsity))
+            recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, found.sparsity)
             choose_heads = attach(found.sparsity, model, backend, self.context) if found.sparsity else None
             return RecordedDecoder(recording, backend, self.experts, self.options.dtype, self.context, choose_heads)
         model = backend.adapt(model)

@@ -105,8 +105,8 @@ class RecordedDecoder:
                 elif type(purpose) is not ChooseHeads:  # a table
                     indices, rows = (frame[buffer] for buffer in step.buffers)
                     rows[:] = floats(purpose(mx.array(indices.astype(np.int32)))).reshape(rows.shape)
-                elif self._choose_heads and context.is_decoding:
-                    groups = self._choose_heads(purpose.layer, frame[step.buffers[0]])
+                else:
+                    groups = self._choose_groups(frame, step)
             done = number + 1
         frame.run(done, end, groups)
 
@@ -114,6 +114,14 @@ class RecordedDecoder:
         x, chosen, y = frame[step.buffers[0]], frame[step.buffers[1]].astype(np.int32), frame[step.buffers[-1]]
         predicted = frame[step.buffers[2]].astype(np.int32) if predicts else None
         self._experts.fill(step.purpose.layer, x, chosen, predicted, y.reshape(*chosen.shape, -1))
+
+    def _choose_groups(self, frame: Frame, step: Step) -> Host | None:
+        x, is_kept = (frame[buffer] for buffer in step.buffers)
+        groups = self._choose_heads(step.purpose.layer, x) if self._choose_heads and self._context.is_decoding else None
+        is_kept[:] = groups is None
+        if groups is not None:
+            np.put_along_axis(is_kept, groups, 1, axis=1)
+        return groups
 
     def _attend(self, frame: Frame, number: int, keys: int, groups: Host | None) -> None:
         size = max(LEAST_QUERIES, min(CHUNK, ATTENTION_WORK // keys))

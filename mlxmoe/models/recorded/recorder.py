@@ -24,6 +24,8 @@ from mlxmoe.models.recorded.attention import Attention, RecordedCache
 from mlxmoe.models.recorded.layers import stand_in_for
 from mlxmoe.models.recorded.recurrence import Advanced, Recurrence, State
 from mlxmoe.patches import ATTENTION, Redirection, override
+from mlxmoe.sparsity.estimates import Estimate, estimate_for
+from mlxmoe.sparsity.plan import SparsityPlan
 
 REDIRECTED = {ATTENTION, "contiguous", "gated_delta_update", "gated_delta_ops", "ssm_update"}
 
@@ -38,7 +40,7 @@ class RunExperts:
 
 @dataclass(frozen=True)
 class ChooseHeads:
-    """A pause whose buffer is the input of this layer's attention."""
+    """A pause whose buffers are the input of this layer's attention, and for each group whether it is kept."""
 
     layer: int
 
@@ -63,11 +65,11 @@ def record(
     model: nn.Module,
     expert_paths: Sequence[str],
     kv_bits: int | None,
-    chooses_heads: bool = False,
+    sparsity: SparsityPlan | None = None,
     is_skeleton: bool = False,
 ) -> Recording:
     """Raises `Unrecordable` if the family needs more than a program can do. A skeleton shows that, and the sizes."""
-    return _Recorder(model, expert_paths, kv_bits or 0, chooses_heads, is_skeleton).record()
+    return _Recorder(model, expert_paths, kv_bits or 0, sparsity, is_skeleton).record()
 
 
 class Sizes(NamedTuple):
@@ -89,11 +91,17 @@ def recorded_sizes(skeleton: nn.Module, expert_paths: Sequence[str]) -> Sizes | 
 
 class _Recorder:
     def __init__(
-        self, model: nn.Module, expert_paths: Sequence[str], kv_bits: int, chooses_heads: bool, is_skeleton: bool
+        self,
+        model: nn.Module,
+        expert_paths: Sequence[str],
+        kv_bits: int,
+        sparsity: SparsityPlan | None,
+        is_skeleton: bool,
     ) -> None:
         self._tape, self._kv_bits, self._predictor = Tape(), kv_bits, Predictor()
         self._effects: list[Callable[[], object]] = []  # what must happen, and in this order, even without logits
         self._attention = Attention(self._tape, self._effects)
+        self._to_fill: list[tuple[Estimate, mx.array]] = []  # for the coming attention, with the groups that it keeps
         self._token, self._position = fresh((1, 1)), fresh(())
         self._caches: list[RecordedCache] = []
         self._states: list[tuple[State, int]] = []  # each with what the model left in its place
@@ -104,12 +112,14 @@ class _Recorder:
         self._swap_layers(model, twin, is_skeleton)
         if not is_skeleton:
             self._predictor.learn(twin, expert_paths)
-        for number, layer in enumerate(twin.layers if chooses_heads else ()):
-            self._choose_heads_before(layer.self_attn, number)
+        if sparsity:
+            for number in sparsity.sparse_attentions:
+                estimate = estimate_for(sparsity.routers, number)
+                self._choose_heads_before(twin.layers[number].self_attn, number, sparsity.layout.groups, estimate)
 
     def _redirection(self) -> Redirection:
         recurrent = Recurrence(self._tape)
-        fast = SimpleNamespace(**vars(mx.fast) | {ATTENTION: lambda *given, **named: self._attention(*given, **named)})
+        fast = SimpleNamespace(**vars(mx.fast) | {ATTENTION: lambda *given, **named: self._attend(*given, **named)})
         stand_ins = {
             id(mx): SimpleNamespace(**vars(mx) | {"fast": fast, "contiguous": lambda x: x}),
             id(gated_delta.gated_delta_ops): recurrent.gated_delta,
@@ -198,12 +208,22 @@ class _Recorder:
         self._effects.append(partial(tape.value, tape.keep(y)))
         return y
 
-    def _choose_heads_before(self, layer: nn.Module, number: int) -> None:
+    def _attend(self, q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
+        y = self._attention(q, k, v, **options)
+        if not self._to_fill:
+            return y
+        estimate, is_kept = self._to_fill.pop()
+        return estimate.fill(y, is_kept, v.cache.keys_and_values[1], v.cache.offset == 1)
+
+    def _choose_heads_before(self, layer: nn.Module, number: int, groups: int, estimate: Estimate | None) -> None:
         tape, original = self._tape, type(layer).__call__
 
         def call(layer: nn.Module, x: mx.array, *arguments: Any, **keywords: Any) -> Any:
-            kept = tape.keep(x)
-            self._effects.append(lambda: tape.steps.add("pause", [tape.value(kept)], purpose=ChooseHeads(number)))
+            held, shape, purpose = tape.keep(x), (1, groups), ChooseHeads(number)
+            is_kept = tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(held)], shape, purpose=purpose))
+            self._effects.append(partial(tape.value, tape.keep(is_kept)))
+            if estimate:
+                self._to_fill.append((estimate, is_kept > 0))
             return original(layer, x, *arguments, **keywords)
 
         override(layer, __call__=call)
