@@ -43,6 +43,9 @@ def test_another_models_routers(llama, opt, tmp_path):
         (lambda routers: routers.heads[1][1].fill(np.nan), "layer 1 holds NaN"),
         (lambda routers: routers.heads.update({1: (np.ones((8, 32)), np.ones(8))}), r"shape \[8, 32\]"),
         (lambda routers: routers.neurons.update({1: (np.ones((4, 64)), np.ones((128, 4)))}), r"shape \[128, 4\]"),
+        (lambda routers: routers.estimates.pop(2), "head estimate of layer 2 is missing"),
+        (lambda routers: routers.estimates[1][0].fill(np.inf), "estimate of layer 1 holds NaN or infinity"),
+        (lambda routers: routers.estimates.update({1: (np.ones(8), np.ones(8))}), r"estimate of layer 1 .*shape \[8\]"),
         (lambda routers: routers.heads.clear(), "no head routers"),
         (lambda routers: routers.neurons.clear(), "no neuron routers"),
     ],
@@ -60,7 +63,7 @@ def test_bad_folders(opt, tmp_path, monkeypatch):
         mlxmoe.load(opt, routers=folder)
     for content, message in [
         (data[:-9], "Cannot read the routers"),
-        (data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Update mlxmoe"),
+        (data.replace(b'"version":"2"', b'"version":"3"'), "version 3.*Update mlxmoe"),
         (data.replace(b"heads.1.bias", b"heads.9.bias"), "lack 'heads"),
         (safetensors.numpy.save({"other": np.ones(1)}), "lack 'version'"),
     ]:
@@ -131,6 +134,7 @@ def save_as_the_paper_does(folder, routers, counts):
 @pytest.mark.torch
 def test_the_papers_folders(opt, tmp_path):
     routers = random_routers(opt, rank=1024)
+    routers.estimates.clear()
     save_as_the_paper_does(tmp_path, routers, [20, 30, 40])
     with mlxmoe.load(opt, routers=tmp_path, head_density=0.5, dtype="float32") as model:
         tiny.assert_close(decoded(model), masked(opt, routers, 4, [20, 30, 40]))
@@ -145,6 +149,7 @@ def test_the_papers_scores_for_each_head_are_averaged_in_groups(llama, tmp_path)
             np.stack([a + n, a - n], axis=1).reshape(8, *a.shape[1:]) for a, n in zip(pair, noise, strict=True)
         ]
     save_as_the_paper_does(tmp_path, by_head, [])
+    by_group.estimates.clear()
     with mlxmoe.load(llama, routers=tmp_path, head_density=0.5, dtype="float32") as model:
         tiny.assert_close(decoded(model), masked(llama, by_group, 2))
 

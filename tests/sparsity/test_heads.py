@@ -1,4 +1,4 @@
-"""Skipping heads gives what zeroing them would, and does not touch their keys and values."""
+"""Skipping heads gives what putting their estimates in their place would, and does not touch their keys and values."""
 
 import mlx.core as mx
 import numpy as np
@@ -9,10 +9,11 @@ import mlxmoe
 from mlxmoe.bench.ours import decode_together
 from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.mlx_kernels import MlxKernels
+from mlxmoe.sparsity.routers import FILE
 from tests.support import tiny
 from tests.support.device import watching
 from tests.support.prefixes import answer, assert_as_computed
-from tests.support.routers import PROMPTS, SIZES, decoded, masked, random_routers, saved
+from tests.support.routers import PROMPTS, SIZES, STEPS, decoded, masked, random_routers, saved
 from tests.support.running import every_backend
 
 FAMILIES = {
@@ -39,6 +40,25 @@ def test_skipping_equals_masking(tmp_path, family, backend):
     with load(folder, saved(tmp_path / "routers", routers), head_density=0.6, backend=backend) as model:
         tiny.assert_close(decoded(model), expected)
         tiny.assert_close(decoded(model, PROMPTS[:1]), expected[:, :1])
+
+
+@every_backend
+def test_a_first_token_is_exact_even_beside_longer_sequences(llama, tmp_path, backend):
+    routers, prompts = random_routers(llama), [PROMPTS[0], [], PROMPTS[2]]
+    with load(llama, saved(tmp_path / "routers", routers), head_density=0.25, backend=backend) as model:
+        found = decoded(model, prompts)
+    tiny.assert_close(found, masked(llama, routers, 1, prompts=prompts))
+    tiny.assert_close(found[0, 1], tiny.reference_logits(llama, STEPS[0][1:2])[0])
+
+
+@every_backend
+def test_routers_of_version_1_leave_zeros(llama, tmp_path, backend):
+    routers, prompts = random_routers(llama), [PROMPTS[0], [], PROMPTS[2]]
+    routers.estimates.clear()
+    path = saved(tmp_path / "routers", routers) / FILE
+    path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"1"'))
+    with load(llama, path.parent, head_density=0.5, backend=backend) as model:
+        tiny.assert_close(decoded(model, prompts), masked(llama, routers, 2, prompts=prompts))
 
 
 @every_backend

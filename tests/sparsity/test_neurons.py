@@ -86,7 +86,7 @@ def test_the_memory_plan_counts_the_copies(opt, tmp_path):
     with mlxmoe.load(opt, **options) as model:
         added = model.stats().shared_bytes - mlxmoe.describe(opt).shared_bytes
         assert model.stats().shared_bytes == mlxmoe.describe(opt, **options).shared_bytes
-    assert added == 3 * 4 * (256 * 64 + 16 * (256 + 64) + 8 * 64)
+    assert added == 3 * 4 * (256 * 64 + 16 * (256 + 64) + 8 * 64 + 2 * 64)
 
 
 def test_a_batch_keeps_the_largest_sums_of_positive_scores_and_then_the_nearest_misses():

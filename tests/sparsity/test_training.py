@@ -11,7 +11,7 @@ from mlxmoe.bench.perplexity import perplexity
 from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.counts import read_counts
-from mlxmoe.sparsity.head_training import fit_heads, head_recall
+from mlxmoe.sparsity.head_training import fit_estimate, fit_heads, head_recall
 from mlxmoe.sparsity.layout import Layout
 from mlxmoe.sparsity.neuron_training import calibrate, fit_neurons, recall_curves
 from mlxmoe.sparsity.routers import FILE, read_routers
@@ -40,8 +40,14 @@ def test_what_is_recorded(opt, tmp_path, backend):
     heads = np.array(layer.self_attn(x, "causal", None)).reshape(16, 8, 8)
     added = np.einsum("tgc,dgc->tgd", heads, np.array(output.weight).reshape(64, 8, 8))
     tiny.assert_close(found["x"], np.array(x[0]), 1e-3)
-    tiny.assert_close(found["norms"], np.linalg.norm(added, axis=-1))
+    tiny.assert_close(found["y"][:, :, 0], heads, 1e-3)
+    tiny.assert_close(found["values"].reshape(16, 64), np.array(layer.self_attn.v_proj(x)[0]), 1e-3)
+    tiny.assert_close(recording.samples(0)[2].norms_of(heads), np.linalg.norm(added, axis=-1))
     assert (np.unpackbits(found["active"], axis=1) == (before_relu > 0))[np.abs(before_relu) > 1e-4].all()
+
+
+def plain_norms(y):
+    return np.linalg.norm(y, axis=(2, 3))
 
 
 @pytest.fixture
@@ -51,16 +57,37 @@ def planted(tmp_path):
     causes = np.pad(rng.standard_normal((5000, 23)), ((0, 0), (0, 1)), constant_values=1)
     records = np.zeros(len(causes), record_type(layout))
     records["x"] = causes * np.geomspace(0.03, 30, 24)
-    records["norms"] = np.exp(causes @ rng.standard_normal((24, 8)) / 20)
+    records["y"] = np.exp(causes @ rng.standard_normal((24, 8)) / 20)[..., None, None]
     records["active"] = np.packbits(causes @ rng.standard_normal((24, 200)) > 7, axis=1)
     records.tofile(tmp_path / "samples")
-    return [Samples(tmp_path / "samples", layout, part) for part in (range(3000), range(3000, 4000), range(4000, 5000))]
+    parts = range(3000), range(3000, 4000), range(4000, 5000)
+    return [Samples(tmp_path / "samples", layout, part, plain_norms) for part in parts]
 
 
 def test_a_head_router_finds_a_planted_rule(planted):
-    router = fit_heads(planted[0])
-    assert head_recall(router, planted[2], 4) > 0.95
-    assert head_recall((-router[0], -router[1]), planted[2], 4) < 0.05
+    zeros = np.zeros((8, 1, 3)), np.zeros((8, 1, 3))
+    router = fit_heads(planted[0], zeros)
+    assert head_recall(router, zeros, planted[2], 4) > 0.95
+    assert head_recall((-router[0], -router[1]), zeros, planted[2], 4) < 0.05
+
+
+def test_an_estimate_follows_idle_heads_and_the_router_keeps_the_busy_ones(tmp_path):
+    """An idle group's output follows from its value, and is the larger. A plain fit would land between the two."""
+    layout, rng = Layout("llama", 1, 4, 8, 4, 3, 0), np.random.default_rng(0)
+    scale, bias = rng.uniform(0.5, 1, (4, 2, 3)), rng.uniform(2, 3, (4, 2, 3))
+    is_busy = rng.permuted(np.tile([True, True, False, False], (4000, 1)), axis=1)
+    is_busy[rng.random(4000) < 0.5] = False
+    records = np.zeros(len(is_busy), record_type(layout))
+    records["x"], records["values"] = is_busy, rng.standard_normal((4000, 4, 1, 3))
+    records["values"][:, 0, 0, 0] = 0  # a dead channel
+    records["y"] = np.where(is_busy[..., None, None], 0.1, scale * records["values"] + bias)
+    records.tofile(tmp_path / "samples")
+    samples = Samples(tmp_path / "samples", layout, range(4000), plain_norms)
+    estimate = fit_estimate(samples)
+    scale[0, :, 0] = 0
+    np.testing.assert_allclose(estimate, (scale, bias), atol=0.1)
+    weight, constant = fit_heads(samples, estimate)
+    assert (np.eye(4) @ weight.T + constant).argmax(axis=1).tolist() == [0, 1, 2, 3]
 
 
 def test_a_neuron_router_finds_a_planted_rule_and_its_count_gives_the_recall(planted):
@@ -86,6 +113,7 @@ def test_train_routers(run, tmp_path, family, backend):
     outcome, routers = json.loads(text), read_routers(out / FILE)
     assert [path.name for path in out.parent.iterdir()] == ["routers"]
     assert (routers.origin.name, list(routers.heads), len(routers.neurons)) == ("model", [1], 2 * (family == "opt"))
+    assert list(routers.estimates) == [1]
     assert [layer["neurons"] for layer in outcome["layers"]] == read_counts(out, 2).get(1, [None, None])
     dense, *_, half = outcome["densities"]
     assert (dense["head_density"], half["head_density"]) == (1, 0.5) and dense["perplexity"] != half["perplexity"]

@@ -1,6 +1,7 @@
 """Random routers for tiny models, and what dense arithmetic gives with their choices masked."""
 
 import json
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -40,6 +41,8 @@ def random_routers(folder, rank=16):
         routers.heads[layer] = random(layout.groups, layout.width), random(layout.groups)
         if layout.neurons:
             routers.neurons[layer] = random(rank, layout.width), random(layout.neurons, rank)
+    for layer in range(layout.layers):
+        routers.estimates[layer] = random(*layout.by_group) / 2, random(*layout.by_group) / 10
     return routers
 
 
@@ -54,7 +57,8 @@ def decoded(model, prompts=PROMPTS):
     """[step, prompt, vocabulary]"""
     caches = [model.new_cache() for _ in prompts]
     for prompt, cache in zip(prompts, caches, strict=True):
-        model.prefill(prompt, cache)
+        if prompt:
+            model.prefill(prompt, cache)
     return np.stack([np.array(decode_together(model, step[: len(prompts)], caches)) for step in STEPS])
 
 
@@ -72,18 +76,24 @@ def _ones_at_best(scores, count):
 
 
 def masked(folder, routers, groups=None, neurons=None, prompts=PROMPTS):
-    """As `decoded`, by the dense layers with zeros put in. `neurons` has a count, or None, for each layer."""
+    """As `decoded`, by the dense layers with estimates or zeros put in. `neurons` has each layer's count, or None."""
     model, inputs = dense_model(folder), []
 
     def remember(x):
         inputs.append(np.array(x[:, 0]) if x.shape[1] == 1 else None)  # prompts are dense
         return x
 
-    def mask_heads(number, y):
+    def mask_heads(number, v_proj, y):
         if inputs[-1] is None or not groups or number == 0:
             return y
         keep = _ones_at_best(inputs[-1] @ routers.heads[number][0].T + routers.heads[number][1], groups)
-        return (y.reshape(*keep.shape, -1) * keep[..., None]).reshape(y.shape)
+        by_group, others = y.reshape(*keep.shape, -1), 0
+        if routers.estimates:
+            scale, bias = routers.estimates[number]
+            values = np.array(v_proj(mx.array(inputs[-1]))).reshape(*keep.shape, 1, -1)
+            others = mx.array(scale * values + bias).reshape(by_group.shape)
+            keep |= mx.array([not prompt and len(inputs) <= first_step_end for prompt in prompts])[:, None]
+        return mx.where(keep[..., None], by_group, others).reshape(y.shape)
 
     def mask_neurons(number, hidden):
         if inputs[-1] is None or not neurons[number]:
@@ -95,12 +105,13 @@ def masked(folder, routers, groups=None, neurons=None, prompts=PROMPTS):
         attention = layer.self_attn
         output = "o_proj" if "o_proj" in attention else "out_proj"
         attention.k_proj = _Altered(attention.k_proj, remember)
-        attention[output] = _Altered(attention[output], lambda y, number=number: mask_heads(number, y))
+        attention[output] = _Altered(attention[output], partial(mask_heads, number, attention.v_proj))
         if neurons:
             layer.fc2 = _Altered(layer.fc2, lambda hidden, number=number: mask_neurons(number, hidden))
     caches = [make_prompt_cache(model) for _ in prompts]
     for prompt, cache in zip(prompts, caches, strict=True):
         if prompt:
             model(mx.array([prompt]), cache=cache)
+    first_step_end = len(inputs) + len(model.layers)  # a sequence's first token comes out as if dense
     merged = [each[0].merge(each) for each in zip(*caches, strict=True)]
     return np.stack([np.array(model(mx.array(step[: len(prompts)])[:, None], cache=merged)[:, 0]) for step in STEPS])
