@@ -24,7 +24,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         recording = record(arguments.model, options, layout, text, HEAD_TOKENS, Path(folder), lambda _: None)
         for layer, router in sorted(routers.neurons.items()):
-            samples = recording.recorder.samples(layer, range(recording.held_out.stop))
+            samples = recording.recorder.samples(layer, range(recording.training.start, recording.held_out.stop))
             active = sum(int(block.active.sum()) for block in samples.blocks()) / len(samples.tokens)
             curves, kept = recall_curves(router, samples), {size: counts[size][layer] for size in (1, 4, 16)}
             cells = [f"batch {size}: {count} kept, {curves[size][count - 1]:.2%}" for size, count in kept.items()]

@@ -66,8 +66,9 @@ def _fit(routers: Routers, recording: Recording, layout: Layout, report: Report)
         training, calibration, held_out = recording.samples(layer)
         of_heads = of_neurons = kept = None
         if layer > 0:
-            routers.estimates[layer] = estimate = fit_estimate(training)
-            routers.heads[layer] = fit_heads(training, estimate)
+            varied = recording.with_own_text(layer)
+            routers.estimates[layer] = estimate = fit_estimate(varied)
+            routers.heads[layer] = fit_heads(varied, estimate)
             of_heads = head_recall(routers.heads[layer], estimate, held_out, layout.groups_kept(0.5))
         if layout.neurons:
             routers.neurons[layer] = fit_neurons(training)

@@ -16,6 +16,7 @@ from mlxmoe.sparsity.layout import Layout
 from mlxmoe.sparsity.neuron_training import calibrate, fit_neurons, recall_curves
 from mlxmoe.sparsity.routers import FILE, read_routers
 from mlxmoe.sparsity.samples import Samples, record_type
+from mlxmoe.training.own_text import OPENINGS, write_windows
 from mlxmoe.training.recording import record
 from mlxmoe.training.run import find_layout
 from tests.cli.conftest import run as run
@@ -29,6 +30,7 @@ def test_what_is_recorded(opt, tmp_path, backend):
     options, layout = LoadOptions(backend=backend, dtype="float32", threads=1), find_layout(opt)
     recording = record(opt, options, layout, PASSAGE, 256, tmp_path, lambda _: None)
     assert [len(part.tokens) for part in recording.samples(0)] == [192, 32, 32]
+    assert recording.with_own_text(0).tokens == range(128 + 192)
     found = np.fromfile(recording.samples(0)[2].path, record_type(layout))[-16:]
 
     decoder = dense_model(opt).decoder
@@ -44,6 +46,16 @@ def test_what_is_recorded(opt, tmp_path, backend):
     tiny.assert_close(found["values"].reshape(16, 64), np.array(layer.self_attn.v_proj(x)[0]), 1e-3)
     tiny.assert_close(recording.samples(0)[2].norms_of(heads), np.linalg.norm(added, axis=-1))
     assert (np.unpackbits(found["active"], axis=1) == (before_relu > 0))[np.abs(before_relu) > 1e-4].all()
+
+
+@every_backend
+def test_the_models_own_text_is_repeatable_and_may_fill_the_context(llama, backend):
+    with mlxmoe.load(llama, backend=backend, context=16, threads=1) as model:
+        windows = write_windows(model, len(OPENINGS) + 1, 16, lambda _: None)
+        assert write_windows(model, 2, 16, lambda _: None) == windows[:2]
+        assert OPENINGS[0].startswith(model.tokenizer.decode(windows[0][1:8]))
+    assert {len(window) for window in windows} == {16}
+    assert windows[0][:8] == windows[-1][:8] and windows[0] != windows[-1]
 
 
 def plain_norms(y):
@@ -109,7 +121,7 @@ def test_train_routers(run, tmp_path, family, backend):
     model, out = tiny.write_model(tmp_path / "model", family), tmp_path / "made" / "routers"
     common = ["--model", model, "--backend", backend, "--threads", 1, "--text", "-"]
     status, text, progress = run("train-routers", *common, "--out", out, "-m", 256, "--json", stdin=PASSAGE.encode())
-    assert status == 0 and "Recording the activations of 256 tokens" in progress
+    assert status == 0 and "Recording the activations of 384 tokens" in progress
     outcome, routers = json.loads(text), read_routers(out / FILE)
     assert [path.name for path in out.parent.iterdir()] == ["routers"]
     assert (routers.origin.name, list(routers.heads), len(routers.neurons)) == ("model", [1], 2 * (family == "opt"))
