@@ -98,8 +98,14 @@ INLINE void multiply_few_as(int format, const product *p, float *scratch) {
     for (size_t row = p->first_row, end = p->end_row; row < end; row += TILE_ROWS) {
         NOT_UNROLLED for (size_t t = 0; t < p->count; t++) {
             floats sums[TILE_ROWS];
-            NOT_UNROLLED for (size_t r = 0; r < TILE_ROWS; r++) sums[r] =
-                row_dot(format, &m, tile_row(row, r, end), p->inputs[t], scratch);
+#define EACH_ROW                                                                                             \
+    for (size_t r = 0; r < TILE_ROWS; r++)                                                                   \
+    sums[r] = row_dot(format, &m, tile_row(row, r, end), p->inputs[t], scratch)
+            if (format == Q4_0) { // whose rows are so little work that the loop shows
+                UNROLLED EACH_ROW;
+            } else {
+                NOT_UNROLLED EACH_ROW;
+            }
             store_sums(sums, p->outputs[t] + row, end - row);
         }
     }
