@@ -22,7 +22,7 @@ ROWS, COLUMNS, DEVIATION = 256, 1024, 0.02
 
 @cache
 def blocks_of(kind: gguf.GGMLQuantizationType) -> np.ndarray:
-    programs = Path(shutil.which("llama-quantize") or "").parent
+    programs = Path(shutil.which("llama-quantize") or "").resolve().parent
     ggml = ctypes.CDLL(str(next(path for each in (".", "../lib") for path in (programs / each).glob("libggml-base.*"))))
     weights = np.random.default_rng(0).standard_normal((ROWS, COLUMNS), np.float32) * DEVIATION
     count, size = gguf.GGML_QUANT_SIZES[kind]
