@@ -158,17 +158,23 @@ INLINE void q3_k_scales(const uint8_t *b, scaling to) {
 
 // d | m | 12 bytes of eight 6-bit scales and minimums. The first four of each are the low bits of
 // bytes 0-3 and 4-7; the rest are the nibbles of bytes 8-11 under those bytes' top two bits.
+INLINE void pick_k_scales(const uint8_t *b, words g, floats *scale, floats *bias) {
+    words all = LOAD_UNITS(0, b), is_late = (words)(g > 3);
+    words mask = 63 >> (is_late & 2), nothing = 0x80800000 | (~is_late & 0x8000);
+    // In each lane, the byte with the low bits, and then any with the top two.
+    words scales = look_up(all, nothing | g << 8 | (4 + g + (is_late & 4)));
+    words minimums = look_up(all, nothing | (4 + g) << 8 | (8 + g));
+    scales = (scales & mask) | (scales >> 10 & 48);
+    minimums = (minimums >> (is_late & 4) & mask) | (minimums >> 10 & 48);
+    *scale = half_at(b) * to_floats((ints)scales);
+    *bias = -half_at(b + 2) * to_floats((ints)minimums);
+}
+
 INLINE void k_scales(const uint8_t *b, scaling to) {
     UNROLLED for (int first = 0; first < 8; first += LANES) {
-        words all = LOAD_UNITS(0, b), g = (words)(lane_numbers() + first) % 8, is_late = (words)(g > 3);
-        words mask = 63 >> (is_late & 2), nothing = 0x80800000 | (~is_late & 0x8000);
-        // In each lane, the byte with the low bits, and then any with the top two.
-        words scales = look_up(all, nothing | g << 8 | (4 + g + (is_late & 4)));
-        words minimums = look_up(all, nothing | (4 + g) << 8 | (8 + g));
-        scales = (scales & mask) | (scales >> 10 & 48);
-        minimums = (minimums >> (is_late & 4) & mask) | (minimums >> 10 & 48);
-        store_floats(to.scales + first, half_at(b) * to_floats((ints)scales));
-        store_floats(to.biases + first, -half_at(b + 2) * to_floats((ints)minimums));
+        floats scale, bias;
+        pick_k_scales(b, (words)(lane_numbers() + first) % 8, &scale, &bias);
+        store_floats(to.scales + first, scale), store_floats(to.biases + first, bias);
     }
 }
 

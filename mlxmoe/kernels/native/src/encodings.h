@@ -142,21 +142,31 @@ INLINE floats block_halves(const uint8_t *from, size_t size, size_t count, ints 
     return (floats)pick_lanes((words)load_float16(halves), order);
 }
 
-// The same for MXFP4, whose E8M0 scales are halved, as its codes are doubled.
-INLINE floats block_powers(const uint8_t *from, size_t size, size_t count) {
-    words first = {0};
-    if (count >= LANES) { // each is loaded so that it falls in its own lane
-        UNROLLED for (uint32_t i = 0; i < 4; i++) first |=
-            LOAD_UNITS(0, from + size * (4 * u + i) - 4 * i) & (words)(lane_in_unit() == i) & 255;
-    } else
-        for (size_t i = 0; i < count; i++) first[i] = from[size * i];
-    floats half = 0.5f * larger((floats)(first << 23), splat(0x1p-127f));
-    return count >= LANES ? half : select_where(lane_numbers() < (int)count, half, splat(0));
+// MXFP4's E8M0 scales are halved, as its codes are doubled.
+INLINE floats halved_powers(words exponents) {
+    return 0.5f * larger((floats)(exponents << 23), splat(0x1p-127f));
 }
 
+// Those of LANES blocks, in the order of `blocks_by_place`. A block has 17 bytes, so number b's is byte b of
+// the b-th 16.
+INLINE floats powers_by_place(const uint8_t *from) {
+    words all = {0}, unit = units_from(0);
+    UNROLLED for (uint32_t i = 0; i < 4; i++) {
+        words byte = UNITS * i + unit, mask = (words)(byte / 4 == lane_in_unit()) & 255 << byte % 4 * 8;
+        all |= load_words(from + i * VECTOR_BYTES) & mask;
+    }
+    return halved_powers(look_up(all, 0x80808000 + UNITS * lane_in_unit() + unit));
+}
+
+// Either kind, as `block_halves`.
 INLINE floats leading_scales(const uint8_t *from, size_t size, size_t count, ints order) {
-    if (size == 17) return (floats)pick_lanes((words)block_powers(from, size, count), order);
-    return block_halves(from, size, count, order);
+    if (size != 17) return block_halves(from, size, count, order);
+    if (count >= LANES)
+        return (floats)pick_lanes((words)powers_by_place(from),
+                                  (order & (UNITS - 1)) * 4 + (ints)((words)order / UNITS));
+    words exponents = {0};
+    for (size_t i = 0; i < count; i++) exponents[i] = from[size * i];
+    return select_where(order < (int)count, halved_powers(pick_lanes(exponents, order)), splat(0));
 }
 
 // For blocks of one unit whose weights are their leading scale * (code - zero). Otherwise 0.

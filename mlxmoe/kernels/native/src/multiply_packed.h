@@ -22,41 +22,47 @@ INLINE void span_dots(int format, const matrix *m, const uint8_t *from, const wo
     }
 }
 
-// A row's scales are worked out beforehand, unless it has a `zero_of`: those are quicker read on the way.
+// A row's scales are worked out beforehand, except in the formats where they are quicker read on the way.
 typedef struct {
     const uint8_t *start;
     scaling groups;
 } row_scales;
 
-// For LANES blocks, each in its place. They all exist if `is_whole`.
-INLINE void pick_scales(int format, const matrix *m, row_scales row, size_t block, bool is_whole,
-                        floats *scale, floats *bias) {
-    int shift = block_shift(format, m), blocks_in_group = group_shift(format, m) - shift;
-    ints which = blocks_by_place(shift) >> blocks_in_group;
-    if (zero_of(format)) {
-        size_t size = span_of(format).size / UNITS, count = is_whole ? LANES : smaller(LANES, group_count(m));
-        size_t first = is_whole ? block : smaller(block, group_count(m) - count); // the rest meet zeros
-        *scale = leading_scales(row.start + first * size, size, count,
-                                (which + (int)(block - first)) & (LANES - 1));
-        *bias = (float)-zero_of(format) * *scale;
-    } else {
-        *scale = (floats)pick_lanes(load_words(row.groups.scales + (block >> blocks_in_group)), which);
-        *bias = (floats)pick_lanes(load_words(row.groups.biases + (block >> blocks_in_group)), which);
-    }
+// Whether a vector of blocks is just one of the format's own, with `k_scales`.
+INLINE bool has_k_run(int format) { return LANES == 8 && (format == Q4_K || format == Q5_K); }
+
+// The leading scales of LANES blocks, each in its place. They all exist if `is_whole`.
+INLINE floats scales_by_place(int format, const matrix *m, const uint8_t *row, size_t block, bool is_whole) {
+    size_t size = span_of(format).size / UNITS, count = is_whole ? LANES : smaller(LANES, group_count(m));
+    size_t first = is_whole ? block : smaller(block, group_count(m) - count); // the rest meet zeros
+    if (is_whole && format == GGUF_MXFP4) return powers_by_place(row + first * size);
+    return leading_scales(row + first * size, size, count,
+                          (blocks_by_place(5) + (int)(block - first)) & (LANES - 1));
 }
 
 // Adds the blocks of a run's first `steps`. The run begins with `block`.
 INLINE floats add_run(int format, const matrix *m, const ints dots[RUN_STEPS], size_t steps, bool is_whole,
                       row_scales row, const float *x_scales, size_t block, floats sum) {
-    int bits = code_bits(format), together = 1 << (block_shift(format, m) - 3);
+    int bits = code_bits(format), shift = block_shift(format, m), together = 1 << (shift - 3);
     UNROLLED for (size_t i = 0; i < RUN_STEPS; i += together, block += LANES) {
         if (i >= steps) break;
         ints dot = add_pairs(dots[i], dots[i + 1], bits <= 5);
         if (together == 4) dot = add_pairs(dot, add_pairs(dots[i + 2], dots[i + 3], bits <= 5), bits == 4);
-        floats scale, bias;
-        pick_scales(format, m, row, block, is_whole, &scale, &bias);
-        sum = add_scaled_dot(dot, scale, centred_bias(scale, bias, bits), load_floats(x_scales + block),
-                             load_floats(x_scales + block_room(m) + block), sum);
+        floats scale, bias, x_sum = load_floats(x_scales + block_room(m) + block);
+        if (zero_of(format)) { // bias * x_sum is exact, and so the same whichever of them takes the zero
+            bias = scale = scales_by_place(format, m, row.start, block, is_whole);
+            x_sum *= (float)((bits < 8 ? 0 : BYTE_OFFSET) - zero_of(format));
+        } else if (has_k_run(format)) {
+            pick_k_scales(row.start + block / 8 * span_of(format).size, (words)blocks_by_place(5), &scale,
+                          &bias);
+        } else {
+            int blocks_in_group = group_shift(format, m) - shift;
+            ints which = blocks_by_place(shift) >> blocks_in_group;
+            scale = (floats)pick_lanes(load_words(row.groups.scales + (block >> blocks_in_group)), which);
+            bias = (floats)pick_lanes(load_words(row.groups.biases + (block >> blocks_in_group)), which);
+            bias = centred_bias(scale, bias, bits);
+        }
+        sum = add_scaled_dot(dot, scale, bias, load_floats(x_scales + block), x_sum, sum);
     }
     return sum;
 }
@@ -68,7 +74,8 @@ INLINE floats row_dot(int format, const matrix *m, size_t row, const codes *x, f
     size_t size = RUN_STEPS / s.steps * s.size,
            blocks = RUN_STEPS * STEP >> block_shift(format, m); // of a run
     const uint8_t *start = row_of(m->weight, row), *from = start;
-    row_scales scales = {start, zero_of(format) ? (scaling){0} : scale_row(format, m, row, scratch)};
+    row_scales scales = {start, zero_of(format) || has_k_run(format) ? (scaling){0}
+                                                                     : scale_row(format, m, row, scratch)};
     const words *indices = row_indices(m, scratch);
     floats sum = {0};
     for (; step + RUN_STEPS <= whole; step += RUN_STEPS, from += size, block += blocks) {
@@ -81,7 +88,8 @@ INLINE floats row_dot(int format, const matrix *m, size_t row, const codes *x, f
     for (; s.steps < RUN_STEPS && step < step_count(m); step += RUN_STEPS, block += blocks) {
         ints dots[RUN_STEPS] = {0};
         size_t steps = smaller(RUN_STEPS, step_count(m) - step);
-        NOT_UNROLLED for (size_t i = 0; i < steps; i += s.steps, from += s.size) {
+        UNROLLED for (size_t i = 0; i < RUN_STEPS; i += s.steps, from += s.size) {
+            if (i >= steps) break;
             uint8_t copy[LARGEST_SPAN];
             prefetch_run(beyond(from, m->weight.stride), s.size);
             if (step + i >= whole) copy_span(m, start, from - start, s.size, copy);
