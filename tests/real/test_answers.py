@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.bench.texts import PASSAGE
 from tests.support import replay, tiny
 from tests.support.real import GRANITE, REFERENCES, SMOLLM, check_references, perplexity
 from tests.support.running import BACKENDS, needs_native, smallest_cache
@@ -20,6 +21,21 @@ from tests.support.running import BACKENDS, needs_native, smallest_cache
 def test_references(shared_data, source, placement):
     with mlxmoe.load(source, dtype="float32", **placement) as model:
         check_references(model, shared_data / REFERENCES[source], together="cache" in placement)
+
+
+@pytest.mark.real
+@needs_native
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.3, "seed": 1}], ids=str)
+def test_speculation_guesses_most_of_a_copy_and_changes_nothing(sampling):
+    text = PASSAGE.split("\n")[0]
+    prompt = f"{text}\n\n{text}\n\n{text[:40]}"
+    entries = [
+        {"prompt": prompt, "raw": True, "max_tokens": 80, "logprobs": 0, "speculate": on} for on in (False, True)
+    ]
+    with mlxmoe.load(SMOLLM, backend="native") as model:
+        plain, fast = (mlxmoe.batch_generate(model, [each | sampling], details=True)[0] for each in entries)
+    assert (fast.tokens, fast.logprobs) == (plain.tokens, plain.logprobs)
+    assert fast.stats.accepted_tokens > 50
 
 
 @pytest.mark.real
