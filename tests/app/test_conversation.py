@@ -100,7 +100,8 @@ async def test_stopping_a_reply_and_going_on(slow_olmoe, key):
         await user.settle()
         assert user.session.chat.messages[1].finish_reason == "cancelled"
         assert "Stopped." in user.transcript
-        for text in ("/set min_tokens default", "/set max_tokens 3", "again"):
+        # Where the first reply was stopped varies, and with it whether the next would end by itself.
+        for text in ("/set min_tokens 3", "/set max_tokens 3", "again"):
             await user.say(text)
         assert len(user.contents) == 4
         assert "cut short: max_tokens is 3" in user.transcript
