@@ -31,7 +31,7 @@ class Batch:
     tokens: Sequence[list[int] | mx.array]  # for each cache; an array is a token that the GPU may still be computing
     wants_logits: bool
     stop_on: Sequence[threading.Event]
-    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token
+    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token or it is a draft
     is_draft: bool = False  # one sequence's last token, and guesses at those to follow
 
 
