@@ -30,7 +30,9 @@ from mlxmoe.kernels.exl3 import MIXED, Exl3
 from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
 from mlxmoe.kernels.metal import check as metal
 from mlxmoe.kernels.metal.blocks import KINDS
+from mlxmoe.kernels.native.recording.steps import CachedShape, Steps, fresh
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, MLX_ENCODINGS, NATIVE_ENCODINGS, Sample, relative_error, row_unit
+from mlxmoe.kv.host import HostCache
 
 # Bounds on the largest error, as a share of the largest value.
 EXACT = 1e-4
@@ -115,11 +117,26 @@ def _matmul_error(instruction_set: str, exact: bool) -> float:
 
 def _attention_error(instruction_set: str) -> float:
     from mlxmoe.kernels.native.processor import Processor
+    from mlxmoe.kernels.native.recording.layout import Layout
+    from mlxmoe.kernels.native.recording.program import Frame, Program, Segment
 
-    rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal((1, heads, 70, 72), np.float32) for heads in (4, 2, 2))
-    y = Processor(2, True, instruction_set).attention(q, k, v, "float32", 0.1, causal=True)
-    return relative_error(y, reference.attention(q, k, v, 0.1, np.triu(np.full((70, 70), -np.inf), 1)))
+    rng, steps, tokens = np.random.default_rng(0), Steps(), 70
+    arrays = [rng.standard_normal((tokens, heads, 72), np.float32) / 2 for heads in (4, 2, 2)]
+    queries, *appended = values = [fresh(array.shape[1:]) for array in arrays]
+    for number, value in enumerate(appended):
+        steps.cached.append(CachedShape(*value.shape))
+        steps.add("append", [value], numbers=[number])
+    y = steps.whole(steps.add("attend", [queries], queries.shape, numbers=(0, 1, 0, -1)))
+    inputs = list(map(steps.whole, values))
+    layout, cache = Layout(steps.steps, inputs, [y]), HostCache(steps.cached, "float32")
+    cache.make_room(tokens)
+    segment = Segment(tokens, [(layer, 0) for layer in cache.layers], None, None)
+    frame = Frame(Processor(2, True, instruction_set), Program(steps, layout), [segment], layout.width(), "float32")
+    for buffer, array in zip(inputs, arrays, strict=True):
+        frame[buffer][:] = array.reshape(tokens, -1)
+    frame.run(0, len(steps.steps))
+    q, k, v, found = (array.reshape(tokens, -1, 72).swapaxes(0, 1)[None] for array in (*arrays, frame[y]))
+    return relative_error(found, reference.attention(q, k, v, 1, np.triu(np.full((tokens, tokens), -np.inf), 1)))
 
 
 def _expert_error(backend_name: str, encoding: Encoding, dtype: str) -> float:

@@ -73,7 +73,7 @@ def by_sequence(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any
     return list(zip(mx.split(q, len(q)), k.parts, v.parts, caches, repeat(scale), masks, strict=False))
 
 
-def attend_by_sequence(model: nn.Module, is_lazy: bool) -> None:
+def attend_by_sequence(model: nn.Module) -> None:
     """Let the model's attention layers take what a `BatchedCache` gives."""
 
     def wrap(attention: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -81,8 +81,6 @@ def attend_by_sequence(model: nn.Module, is_lazy: bool) -> None:
             if type(k) is not Ragged:
                 return attention(q, k, v, cache, scale, mask, *more, **named)
             calls = by_sequence(q, k, v, cache, scale, mask)
-            if not is_lazy:  # one evaluation is cheaper than one for each
-                mx.eval(calls)
             return mx.concatenate([attention(*call, *more, **named) for call in calls])
 
         return attend
@@ -103,7 +101,7 @@ def obstacle(model: nn.Module, caches: list[Any]) -> str | None:
             return f"its {type(leaf).__name__} holds only one sequence"
     if rope_varies(model):
         return "its RoPE depends on each sequence's length"
-    attend_by_sequence(model, is_lazy=True)
+    attend_by_sequence(model)
     try:
         with batched([caches, copy.deepcopy(caches)]) as both:
             model(mx.zeros((2, 1), mx.uint32), cache=both)

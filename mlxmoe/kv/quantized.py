@@ -18,15 +18,15 @@ class QuantizedCache(QuantizedKVCache):
     """mlx-lm's, with a group size that suits the heads, and a prefill that need not hold its scores.
 
     mlx-lm's attention over quantized keys makes a score for every head, query and key, which for a chunk can outweigh
-    what quantizing saves. With `decodes_chunks`, several tokens get decoded keys and values, and so the fused kernel.
+    what quantizing saves. So several tokens get decoded keys and values, and with them the fused kernel.
     """
 
     keys: Any  # codes, scales and biases, or None at first
     values: Any
 
-    def __init__(self, bits: int, decodes_chunks: bool) -> None:
+    def __init__(self, bits: int) -> None:
         super().__init__(bits=bits)
-        self._bits, self._decodes_chunks = bits, decodes_chunks
+        self._bits = bits
         self.channels = 0  # of one token's keys and values
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
@@ -34,7 +34,7 @@ class QuantizedCache(QuantizedKVCache):
             self._begin(keys, values)
         self.bits = self._bits
         held = super().update_and_fetch(keys, values)  # type: ignore[no-untyped-call]
-        if keys.shape[2] == 1 or not self._decodes_chunks:
+        if keys.shape[2] == 1:
             return held
         del self.bits  # mlx-lm's attention takes a cache that has this to have given quantized arrays
         return [mx.dequantize(codes, scales, biases, self.group_size, self._bits) for codes, scales, biases in held]
@@ -67,12 +67,12 @@ class QuantizedCache(QuantizedKVCache):
         return sum(part.nbytes for parts in (self.keys, self.values) for part in parts or ())
 
 
-def quantized(caches: list[Any], bits: int, decodes_chunks: bool) -> list[Any]:
+def quantized(caches: list[Any], bits: int) -> list[Any]:
     """Empty caches, with the plain ones replaced. Sliding windows and recurrent states stay small anyway."""
 
     def replaced(cache: Any) -> Any:
         if isinstance(cache, CacheList):
             return CacheList(*map(replaced, cache.caches))
-        return QuantizedCache(bits, decodes_chunks) if type(cache) is KVCache else cache
+        return QuantizedCache(bits) if type(cache) is KVCache else cache
 
     return [replaced(cache) for cache in caches]

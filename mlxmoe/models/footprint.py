@@ -22,6 +22,7 @@ from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
+from mlxmoe.kernels.native.recording.steps import Unrecordable
 from mlxmoe.kv.batched import obstacle, rope_varies
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
@@ -49,6 +50,7 @@ class Anatomy:
     fuses_attention: bool  # on Metal, in every layer
     batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
     rope_varies: bool
+    recording_obstacle: str | None  # why it was not recorded, if that was tried
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -60,8 +62,12 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     """Pass one token through the placeholders. Nothing is evaluated; lazy arrays know their shapes."""
     model = build_skeleton(checkpoint.config)
     model.set_dtype(mlx_type(activation_type(checkpoint, backend, options.dtype)))
-    may_record = may_record and backend == "native"
-    recorded = recorded_sizes(model, list(checkpoint.expert_layers)) if may_record else None
+    recorded = recording_obstacle = None
+    if may_record and backend == "native":
+        try:
+            recorded = recorded_sizes(model, list(checkpoint.expert_layers))
+        except Unrecordable as reason:
+            recording_obstacle = str(reason)
     experts_per_token: dict[str, int] = {}
 
     def note(path: str, x: mx.array, experts: mx.array) -> mx.array:
@@ -102,7 +108,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     width = recorded.per_token if recorded else 0
     about = width, windows, fuses_attention, None if width else obstacle(model, caches), rope_varies(model)
-    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about)
+    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about, recording_obstacle)
 
 
 def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
@@ -114,7 +120,7 @@ def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
 
 def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:
     """Quantized caches that a prefill and a step have been through, since many families take one path for each."""
-    caches = quantized(make_prompt_cache(model), bits, decodes_chunks=False)
+    caches = quantized(make_prompt_cache(model), bits)
     if not any(isinstance(cache, QuantizedCache) for cache in leaves(caches)):
         raise refusal("has no plain key/value cache to quantize")
     try:
@@ -155,13 +161,27 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
         longest_chunk=LONGEST_CHUNK if anatomy.recorded_width or on_gpu else CHUNK,
         on_gpu=on_gpu,
     )
-    return _on_mlx(needs, checkpoint, anatomy, layers, activations) if backend == "mlx" else needs
+    if not anatomy.recorded_width:
+        needs = _with_mlx_attention(needs, checkpoint, anatomy, itemsize(activations))
+    return _on_mlx(needs, checkpoint, layers, activations) if backend == "mlx" else needs
 
 
-def _on_mlx(
-    needs: Footprint, checkpoint: Checkpoint, anatomy: Anatomy, layers: list[Layer], activations: str
-) -> Footprint:
-    """With what MLX's own operations hold besides."""
+def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, anatomy: Anatomy, size: int) -> Footprint:
+    """With the scores and the expanded latent keys that it holds, of `size` bytes each."""
+    if not (anatomy.kv_per_token or anatomy.window_per_token):
+        return needs
+    config = checkpoint.config
+    heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
+    latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
+    return replace(
+        needs,
+        score_bytes=0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size,
+        expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
+    )
+
+
+def _on_mlx(needs: Footprint, checkpoint: Checkpoint, layers: list[Layer], activations: str) -> Footprint:
+    """With what MLX's other operations hold besides."""
     config, size, (least, most) = checkpoint.config, itemsize(activations), FREED_BUFFERS
     casts_all = activations != checkpoint.dtype or not needs.on_gpu
 
@@ -174,10 +194,6 @@ def _on_mlx(
     # float32 takes twice what the estimate allows for a GPU's two layers under way, and so does a Mamba layer's scan.
     doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
     more = needs.working_per_token if doubles else 0
-    heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
-    attends = anatomy.kv_per_token or anatomy.window_per_token
-    holds_scores = attends and not (needs.on_gpu and anatomy.fuses_attention)
-    latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
     return replace(
         needs,
         working=needs.working + casts + CHUNK * more,
@@ -185,8 +201,6 @@ def _on_mlx(
         freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
         gathered=gathered,
         read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
-        score_bytes=LIVE_SCORES * heads * size if holds_scores else 0,
-        expanded_key_bytes=2 * heads * latent * size if attends and first_count(config, "kv_lora_rank") else 0,
     )
 
 

@@ -56,8 +56,7 @@ def survey(
     experts_only: bool = False,
 ) -> Survey:
     sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
-    skips_neurons = bool(sparsity and sparsity.sparse_mlps)  # whose kernels are called from the model's own code
-    anatomy = examine(checkpoint, backend, options, may_record and not (experts_only or skips_neurons))
+    anatomy = examine(checkpoint, backend, options, may_record and not experts_only)
     if experts_only:
         anatomy = replace(anatomy, kv_per_token=0, fixed_state=0, window_per_token=0)
     needs = measure(checkpoint, anatomy, backend, options.dtype)
@@ -116,18 +115,22 @@ class LoadedModel:
     ) -> "LibraryDecoder | RecordedDecoder":
         backend, manager, anatomy = self.backend, self.manager, found.anatomy
         if found.sparsity:
+            found.sparsity.check_weights(model)
             report(Progress("warning", found.sparsity.summary))
         if anatomy.recorded_width:
             from mlxmoe.models.recorded.decoder import RecordedDecoder  # which needs the native kernels
 
             recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, found.sparsity)
-            choose_heads = attach(found.sparsity, model, backend, self.context) if found.sparsity else None
-            return RecordedDecoder(recording, backend, self.experts, self.options.dtype, self.context, choose_heads)
+            return RecordedDecoder(
+                recording, model, backend, self.experts, self.options.dtype, self.context, found.sparsity
+            )
+        if reason := anatomy.recording_obstacle:
+            report(Progress("note", f"Only this model's matrices run natively, which is slower, because {reason}."))
         model = backend.adapt(model)
         if not anatomy.batch_obstacle:
-            attend_by_sequence(model, backend.is_lazy)
+            attend_by_sequence(model)
         if found.sparsity:
-            attach(found.sparsity, model, backend, self.context)
+            attach(found.sparsity, model, self.context)
         manager.predictor.learn(model, list(checkpoint.expert_layers))
         if watch:
             watch(model)
@@ -146,7 +149,7 @@ class LoadedModel:
 
     def make_cache(self) -> list[Any]:
         caches, bits = self.decoder.make_cache(), self.options.kv_bits
-        return quantized(caches, bits, self.backend.is_lazy) if bits else caches
+        return quantized(caches, bits) if bits else caches
 
     def close(self) -> None:
         self._opened.close()

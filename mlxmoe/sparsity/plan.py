@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.nn as nn
+
 from mlxmoe.errors import RouterError
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.kernels.dtypes import Host, itemsize
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.counts import NAME, Counts, count_for, read_counts
-from mlxmoe.sparsity.folder import NO_RELU, open_routers
-from mlxmoe.sparsity.layout import Layout, layout_of, share_of
+from mlxmoe.sparsity.folder import NO_RELU, of_another_model, open_routers
+from mlxmoe.sparsity.layout import Layout, are_alike, layout_of, mark_of, share_of
 from mlxmoe.sparsity.routers import Routers
 
 ANY_BATCH = 2**31
@@ -49,6 +51,11 @@ class SparsityPlan:
         """The layers that skip neurons at some batch size."""
         budget = self.neurons
         return [layer for layer in range(self.layout.layers) if any(budget.kept(layer, size) for size in budget.counts)]
+
+    def check_weights(self, model: nn.Module) -> None:
+        origin = self.routers.origin
+        if origin and not are_alike(origin.mark, mark_of(model, self.layout)):
+            raise of_another_model(self.folder, origin, "(with the same sizes, but other weights)")
 
     def neuron_router(self, layer: int) -> list[Host]:
         """Its matrices, or their product where that is smaller."""

@@ -1,7 +1,6 @@
 """What docs/architecture.md promises of the engine's shape."""
 
 import re
-import sys
 import traceback
 from dataclasses import fields
 from pathlib import Path
@@ -9,14 +8,13 @@ from pathlib import Path
 import mlx.core as mx
 import mlx_lm.models.qwen3_moe
 import pytest
-from mlx_lm.models import base
 from mlxmoe_chat import settings
 
 import mlxmoe
 from mlxmoe.formats import tracing
 from mlxmoe.options import GenerationOptions, LoadOptions
 from tests.support import layouts, tiny
-from tests.support.running import every_backend, needs_native
+from tests.support.running import every_backend
 
 PACKAGE = Path(mlxmoe.__file__).parent
 
@@ -65,24 +63,6 @@ def test_loading_leaves_mlx_and_mlx_lm_as_they_were(tmp_path, monkeypatch):
     with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_moe", relayout=layouts.ORIGINAL["qwen3_moe"])):
         assert meanwhile
         assert all(each == before for each in (*meanwhile, names()))
-
-
-@needs_native
-@pytest.mark.parametrize("family", ["jamba", "llama4"])
-def test_the_native_back_end_takes_over_mlx_lms_attention(tmp_path, family):
-    theirs = {base.scaled_dot_product_attention.__code__: "attention"}
-    with mlxmoe.load(tiny.write_model(tmp_path, family), backend="native") as model:
-        called = set()
-
-        def note(frame, event, _):
-            if event == "call" and (frame.f_code in theirs or "native/attention" in frame.f_code.co_filename):
-                called.add(theirs.get(frame.f_code) or f"our {frame.f_code.co_name}")
-
-        model._thread.call(sys.setprofile, note)
-        tiny.logits_of(model)
-        model._thread.call(sys.setprofile, None)
-    assert "our __call__" in called
-    assert "attention" not in called
 
 
 def test_commands_use_no_private_part_of_a_model():

@@ -41,12 +41,6 @@ static const matrix *read_matrix(void) {
     return m;
 }
 
-static heads read_heads(void) {
-    heads h;
-    h.batch = number(), h.head = number(), h.position = number(), h.data = blob();
-    return h;
-}
-
 static void serve_matmul(processor *cpu, float *out) {
     matmul job = {.matrix_count = number(), .y = out};
     const matrix **matrices = room(job.matrix_count * sizeof *matrices);
@@ -60,16 +54,6 @@ static void serve_lookup(processor *cpu, float *out) {
     const matrix *m = read_matrix();
     size_t count = number();
     run_lookup(cpu, m, blob(), count, out);
-}
-
-static void serve_attention(processor *cpu, float *out) {
-    attention a = {.out = out};
-    a.batches = number(), a.query_heads = number(), a.queries = number(), a.key_size = number();
-    a.key_heads = number(), a.keys = number(), a.value_size = number(), a.type = number(),
-    a.causal = number();
-    a.scale = *(float *)blob();
-    a.q = read_heads(), a.k = read_heads(), a.v = read_heads(), a.mask = read_heads(), a.sinks = blob();
-    run_attention(cpu, &a);
 }
 
 // Steps that have no matrices. A sequence's segments share its cached arrays, and name their states by
@@ -121,8 +105,7 @@ int main(int count, char **arguments) {
         float *out = room(floats * sizeof(float));
         if (operation == 0) serve_matmul(&cpu, out);
         if (operation == 1) serve_lookup(&cpu, out);
-        if (operation == 2) serve_attention(&cpu, out);
-        if (operation == 3) serve_program(&cpu, out, floats);
+        if (operation == 2) serve_program(&cpu, out, floats);
         fwrite(out, sizeof(float), floats, stdout);
         fflush(stdout);
         free_buffers(&cpu); // so that each is no larger than the next call needs

@@ -6,11 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from mlxmoe.kernels import exl3, reference
-from mlxmoe.kernels.dtypes import FLOAT_TYPES
+from mlxmoe.kernels import exl3
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.native.grids import GRID_KINDS
-from mlxmoe.kernels.samples import EXL3_ENCODINGS, NATIVE_ENCODINGS, Sample, narrow, relative_error, row_unit
+from mlxmoe.kernels.samples import EXL3_ENCODINGS, NATIVE_ENCODINGS, Sample, relative_error, row_unit
 from tests.support import driver, exl3_vectors, llama_cpp
 from tests.support.running import BACKENDS
 
@@ -126,34 +125,6 @@ def test_types_that_the_gguf_package_lacks_are_read_as_llama_cpp_reads_them(tmp_
     matrices = Matrices(sample.encoding, sample.shape, [sample.parts])
     for name in processor.instruction_sets():
         np.testing.assert_array_equal(Processor(1, False, name).lookup(matrices, np.arange(9, dtype=np.int32)), weights)
-
-
-@pytest.mark.parametrize("dtype", FLOAT_TYPES)
-@pytest.mark.parametrize("masking", ["none", "causal", "array"])
-def test_attention(start, dtype, masking):
-    rng, cpu = np.random.default_rng(4), start(False)
-    for queries, extra, key_size, value_size in [(1, 0, 64, 64), (1, 150, 128, 128), (7, 3, 13, 5), (30, 70, 80, 72)]:
-        batch, key_heads, sharing = map(int, rng.integers(1, 4, 3))
-        keys = queries + extra
-        q = rng.standard_normal((batch, key_heads * sharing, queries, key_size), np.float32)
-        # Slices of a larger buffer, as in a key/value cache.
-        k, v = (
-            narrow(rng.normal(size=(batch, key_heads, keys + 9, n)), dtype)[:, :, :keys] for n in (key_size, value_size)
-        )
-        sinks = rng.standard_normal(q.shape[1], np.float32) if extra % 2 else None
-        mask = {
-            "none": None,
-            "causal": np.triu(np.full((queries, keys), -np.inf), extra + 1),
-            "array": np.where(rng.random((queries, keys)) < 0.3, -np.inf, rng.normal(size=keys)).astype(np.float32),
-        }[masking]
-        if masking == "array":
-            mask[:, 0] = 0
-        y = cpu.attention(q, k, v, dtype, 0.3, masking == "causal", mask if masking == "array" else None, sinks)
-        expected = reference.attention(q, reference.widen(k, dtype), reference.widen(v, dtype), 0.3, mask, sinks)
-        assert relative_error(y, expected) < 1e-5
-        if masking == "causal":
-            first = cpu.attention(q[:, :, :1], k[:, :, : extra + 1], v[:, :, : extra + 1], dtype, 0.3, sinks=sinks)
-            np.testing.assert_array_equal(first, y[:, :, :1])
 
 
 @every_encoding

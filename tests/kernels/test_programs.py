@@ -9,6 +9,8 @@ import pytest
 from mlx_lm.models.gated_delta import gated_delta_ops
 
 from mlxmoe.kernels import reference
+from mlxmoe.kernels.dtypes import FLOAT_TYPES
+from mlxmoe.kernels.samples import relative_error
 from mlxmoe.kv.host import HostCache
 from tests.kernels.test_native import start  # noqa: F401
 
@@ -99,17 +101,34 @@ def test_a_convolution_in_pieces(start):
     np.testing.assert_allclose(run(start(True), steps, [x], y, [inputs], segments), expected, atol=1e-5)
 
 
-def attend(cpu, q, k, v, bits=0, window=0, dtype="float32", held=0, groups=None):
+def attend(cpu, q, k, v, bits=0, window=0, dtype="float32", held=0, groups=None, sinks=-1):
     """Of [token, head, channel]. It also gives the cache."""
     steps, inputs = Steps(), [fresh(array.shape[1:]) for array in (q, k, v)]
     steps.cached += [CachedShape(*array.shape[1:], bits, 32) for array in (k, v)]
     for number in (0, 1):
         steps.add("append", [inputs[1 + number]], numbers=[number])
-    y = steps.add("attend", inputs[:1], (q.shape[1], v.shape[2]), numbers=(0, 1, window, -1))
+    y = steps.add("attend", inputs[:1], (q.shape[1], v.shape[2]), numbers=(0, 1, window, sinks))
     cache = HostCache(steps.cached, dtype)
     cache.make_room(len(q))
     segment = Segment(len(q), [(layer, held) for layer in cache.layers], None, None)
     return run(cpu, steps, inputs, y, [q, k, v], [segment], dtype, groups), cache
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_attention(start, dtype):
+    rng, cpu = np.random.default_rng(4), start(False)
+    for tokens, key_size, value_size in [(1, 64, 64), (151, 128, 128), (10, 13, 5), (100, 80, 72)]:
+        key_heads, sharing = map(int, rng.integers(1, 4, 2))
+        shapes = (key_heads * sharing, key_size), (key_heads, key_size), (key_heads, value_size)
+        arrays = [mx.array(rng.normal(size=(tokens, *shape))).astype(getattr(mx, dtype)) for shape in shapes]
+        q, k, v = (np.array(array.astype(mx.float32)) for array in arrays)
+        sinks = rng.standard_normal(q.shape[1], np.float32) if tokens % 2 == 0 else None
+        options = {"dtype": dtype} | ({} if sinks is None else {"sinks": sinks})
+        y, _ = attend(cpu, q / 4, k, v, **options)
+        mask = np.triu(np.full((tokens, tokens), -np.inf), 1)
+        expected = reference.attention(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), 0.25, mask, sinks)
+        assert relative_error(y.swapaxes(0, 1), expected[0]) < 1e-5
+        np.testing.assert_array_equal(attend(cpu, q[:3] / 4, k[:3], v[:3], **options)[0], y[:3])
 
 
 @pytest.mark.parametrize(("bits", "window"), [(0, 5), (0, 70), (2, 0), (3, 9), (4, 0), (5, 0), (6, 0), (8, 0)])

@@ -11,14 +11,13 @@ from mlxmoe.kernels.native.recording.steps import Unrecordable
 from mlxmoe.models.recorded.recorder import record, recorded_sizes
 from tests.support import tiny
 from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY, config_of
-from tests.support.running import needs_native, smallest_cache, until_asleep
+from tests.support.running import is_recorded, needs_native, smallest_cache, until_asleep
 
 pytestmark = needs_native
 
 # docs/performance.md names these.
 UNRECORDED = {
-    "bailing_hybrid", "bailing_moe_linear", "deepseek_v32", "deepseek_v41", "glm_moe_dsa", "jamba", "llama4",
-    "longcat_flash_ngram", "muse_spark",
+    "deepseek_v32", "deepseek_v41", "glm_moe_dsa", "jamba", "llama4", "longcat_flash_ngram", "muse_spark",
 }  # fmt: skip
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
@@ -43,14 +42,22 @@ BY_LENGTH = ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_
 LONG = np.random.default_rng(2).integers(VOCABULARY, size=1400).tolist()
 
 
-def is_recorded(model):
-    return type(model._runner.model.decoder).__name__ == "RecordedDecoder"
-
-
 def test_every_family_is_recorded_but_a_known_few():
-    skeletons = {family: build_skeleton(config_of(family)) for family in (*MAIN, *OTHERS, *DENSE, "opt")}
-    sizes = {family: recorded_sizes(model, list(expert_layers(model))) for family, model in skeletons.items()}
-    assert {family for family, found in sizes.items() if not found} == UNRECORDED
+    refused = set()
+    for family in (*MAIN, *OTHERS, *DENSE, "opt"):
+        model = build_skeleton(config_of(family))
+        try:
+            recorded_sizes(model, list(expert_layers(model)))
+        except Unrecordable:
+            refused.add(family)
+    assert refused == UNRECORDED
+
+
+@pytest.mark.parametrize(("family", "count"), [("llama4", 1), ("olmoe", 0)])
+def test_loading_says_why_a_model_is_not_recorded(tmp_path, family, count):
+    reports = []
+    mlxmoe.load(tiny.write_model(tmp_path, family), backend="native", on_progress=reports.append).close()
+    assert sum("slower, because it has a ChunkedKVCache" in report.message for report in reports) == count
 
 
 def test_a_family_whose_prefill_sees_more_than_its_decoding_is_not_recorded():
@@ -75,7 +82,14 @@ def test_each_variant_gives_mlx_lms_logits(tmp_path, family, changes):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gpt_oss", {}), ("qwen3_next", {}), ("nemotron_h", {}), ("glm4_moe_lite", {}), ("lfm2_moe", {"kv_bits": 5})],
+    [
+        ("gpt_oss", {}),
+        ("qwen3_next", {}),
+        ("nemotron_h", {}),
+        ("bailing_hybrid", {}),
+        ("glm4_moe_lite", {}),
+        ("lfm2_moe", {"kv_bits": 5}),
+    ],
 )
 def test_any_passes_give_the_bits_of_decoding(tmp_path, family, options):
     """The text is long enough for a window's rows to be moved."""

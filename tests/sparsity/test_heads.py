@@ -7,8 +7,8 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 import mlxmoe
 from mlxmoe.bench.ours import decode_together
+from mlxmoe.sparsity import mlx_kernels
 from mlxmoe.sparsity.hooks import Attention
-from mlxmoe.sparsity.mlx_kernels import MlxKernels
 from mlxmoe.sparsity.routers import FILE
 from tests.support import tiny
 from tests.support.device import watching
@@ -71,7 +71,7 @@ def test_a_reply_is_not_reused_as_a_prompt_since_it_skipped_heads(llama, tmp_pat
 
 
 def test_a_gpu_skips_heads_of_a_16_bit_cache_in_place(mac, llama, tmp_path, monkeypatch):
-    monkeypatch.delattr("mlxmoe.sparsity.mlx_kernels.attend_to_copies")
+    monkeypatch.delattr("mlxmoe.sparsity.mlx_kernels._attend_to_copies")
     routers = random_routers(llama)
     groups = routers.origin.layout.groups
     routers.heads = {n: (0 * weight, np.arange(groups) % 2) for n, (weight, _) in routers.heads.items()}
@@ -140,14 +140,14 @@ def test_skipped_groups_are_not_read(tmp_path, backend, family, options, toleran
 def test_mlx_neither_copies_the_cache_nor_waits_for_the_choice(dtype, most):
     """A CPU copies the chosen quarter of a 16-bit cache."""
     keys, values = (mx.full((2, 8, 1024, 64), value, dtype) + mx.zeros((2, 8, 1024, 64), dtype) for value in (1, 2))
-    x, queries, kernels = mx.ones((2, 1, 4)), mx.ones((2, 16, 1, 64), dtype), MlxKernels()
-    choose = kernels.head_chooser((np.zeros((8, 4), np.float32), np.arange(8, dtype=np.float32)), 2)
+    x, queries = mx.ones((2, 1, 4)), mx.ones((2, 16, 1, 64), dtype)
+    choose = mlx_kernels.head_chooser((np.zeros((8, 4), np.float32), np.arange(8, dtype=np.float32)), 2)
     mx.eval(keys, values, queries)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     call = Attention(x, queries, keys[:, :, :1000], values[:, :, :1000], None, 0.1, None, scaled_dot_product_attention)
     with watching() as device:
-        y = kernels.attend(call, choose(x))
+        y = mlx_kernels.attend(call, choose(x))
     assert not device.graphs
     np.testing.assert_allclose(np.array(y)[0, :, 0, 0], [0] * 12 + [2] * 4, atol=0.1)
     assert mx.get_peak_memory() - before < most * (keys.nbytes + values.nbytes)

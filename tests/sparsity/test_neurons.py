@@ -8,7 +8,7 @@ import mlxmoe
 from mlxmoe.sparsity.choice import best, pooled
 from tests.support import tiny
 from tests.support.routers import PROMPTS, SIZES, STEPS, decoded, masked, random_routers, saved
-from tests.support.running import every_backend, needs_native
+from tests.support.running import every_backend, is_recorded, needs_native
 
 VARIANTS = {
     "norm first": {},
@@ -26,6 +26,7 @@ def test_skipping_equals_masking(tmp_path, backend, variant):
     kept = [int(0.1 * routers.origin.layout.neurons)] * 3
     options = dict(routers=saved(tmp_path / "routers", routers), head_density=0.5, neuron_density=0.1)
     with mlxmoe.load(folder, backend=backend, dtype="float32", threads=2, **options) as model:
+        assert is_recorded(model) == (backend == "native")
         for prompts in (PROMPTS, PROMPTS[:1]):
             tiny.assert_close(decoded(model, prompts), masked(folder, routers, 4, kept, prompts))
 

@@ -77,14 +77,6 @@ class Driver:
     def lookup(self, cpu, table, rows, out):
         self._call(1, cpu, out, *table, rows.size, rows)
 
-    def attention(self, cpu, q, k, v, float_type, scale, causal, mask, sinks, out):
-        arrays = [None if array is None else np.array(array, order="C") for array in (q, k, v, mask)]
-        heads = [
-            item for array in arrays for item in ((0, 0, 0, None) if array is None else (*array.strides[:3], array))
-        ]
-        sizes = (*q.shape, *v.shape[1:])
-        self._call(2, cpu, out, *sizes, float_type, causal, np.array(scale, np.float32), *heads, sinks)
-
     def program(self, steps, operations, constants, cached, scratch_size, state_size):
         described = [len(steps)]
         for kind, places, numbers, _ in steps:
@@ -101,4 +93,4 @@ class Driver:
         return activations, described
 
     def run(self, cpu, frame, *all_steps_and_rows):
-        self._call(3, cpu, frame[0], *frame[1])
+        self._call(2, cpu, frame[0], *frame[1])

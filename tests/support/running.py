@@ -64,3 +64,7 @@ def command(*arguments, **environment):
 def run_command(*arguments, stdin=b"", **environment):
     line, env = command(*arguments, **environment)
     return subprocess.run(line, input=stdin, env=env, capture_output=True, timeout=600)
+
+
+def is_recorded(model):
+    return type(model._runner.model.decoder).__name__ == "RecordedDecoder"

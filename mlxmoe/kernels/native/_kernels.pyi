@@ -21,33 +21,8 @@ def matrix(
 ) -> Matrix: ...
 def matmul(cpu: Processor, matrices: Sequence[Matrix], which: Host | None, x: Host, out: Host, /) -> None: ...
 def lookup(cpu: Processor, table: Matrix, rows: Host, out: Host, /) -> None: ...
-def attention(
-    cpu: Processor,
-    q: Host,
-    k: Host,
-    v: Host,
-    float_type: int,
-    scale: float,
-    causal: bool,
-    mask: Host | None,
-    sinks: Host | None,
-    out: Host,
-    /,
-) -> None: ...
 def chosen_mlp(
     cpu: Processor, up: Matrix, bias: Host | None, down: Matrix, neurons: Host, x: Host, out: Host, /
-) -> None: ...
-def chosen_attention(
-    cpu: Processor,
-    q: Host,
-    k: Host,
-    v: Host,
-    float_type: int,
-    scale: float,
-    mask: Host | None,
-    groups: Host,
-    out: Host,
-    /,
 ) -> None: ...
 def program(
     steps: tuple[Step, ...],

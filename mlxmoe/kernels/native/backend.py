@@ -3,16 +3,13 @@
 from weakref import WeakKeyDictionary
 
 import mlx.nn as nn
-from mlx_lm.models import base
 from mlx_lm.models.mla import MultiLinear
 
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import fill_layer
 from mlxmoe.kernels.native import layers
-from mlxmoe.kernels.native.attention import Attention
 from mlxmoe.kernels.native.processor import Matrices, Processor
-from mlxmoe.patches import ATTENTION, Redirection
 
 
 class NativeBackend:
@@ -45,11 +42,7 @@ class NativeBackend:
         return self._stacks[weights]
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        """Attention is a function in mlx-lm, so there is no layer to swap."""
-        stand_ins = {id(base.scaled_dot_product_attention): Attention(self.cpu)}
-        redirection = Redirection(stand_ins, lambda f: ATTENTION in f.__code__.co_names, follows_calls=False)
-        twin: nn.Module = redirection.twin(model)
-        return twin
+        return model
 
     def use_threads(self, count: int) -> None:
         self.cpu.use_threads(count)

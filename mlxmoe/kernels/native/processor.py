@@ -67,21 +67,3 @@ class Processor:
         y = np.empty((*rows.shape, table.columns), np.float32)
         _kernels.lookup(self.handle, table.handles[index], rows, y)
         return y
-
-    def attention(
-        self,
-        q: Host,
-        k: Host,
-        v: Host,
-        dtype: str,
-        scale: float,
-        causal: bool = False,
-        mask: Host | None = None,
-        sinks: Host | None = None,
-    ) -> Host:
-        """As `reference.attention`. Only rows need be contiguous, and k and v are of `dtype`."""
-        y = np.empty((*q.shape[:-1], v.shape[-1]), np.float32)
-        if mask is not None:
-            mask = np.broadcast_to(mask, (*q.shape[:-1], k.shape[-2]))
-        _kernels.attention(self.handle, q, k, v, FLOAT_TYPES.index(dtype), scale, causal, mask, sinks, y)
-        return y

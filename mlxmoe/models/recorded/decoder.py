@@ -15,8 +15,9 @@ from mlxmoe.kernels.native.bridge import floats
 from mlxmoe.kernels.native.recording.program import Frame, Program, Segment
 from mlxmoe.kernels.native.recording.steps import Step
 from mlxmoe.kv.host import HostCache, HostState, HostWindow
-from mlxmoe.models.recorded.recorder import ChooseHeads, Recording, RunExperts
-from mlxmoe.sparsity import attach
+from mlxmoe.models.recorded.recorder import ChooseHeads, Recording, RunExperts, RunMlp
+from mlxmoe.sparsity.native import NativeSparsity
+from mlxmoe.sparsity.plan import SparsityPlan
 
 ATTENTION_WORK = 1 << 19  # queries times keys in one call, between which a prefill can be cancelled
 LEAST_QUERIES = 16
@@ -26,16 +27,19 @@ class RecordedDecoder:
     def __init__(
         self,
         recording: Recording,
+        model: Any,
         backend: Backend,
         experts: Experts,
         dtype: str | None,
         context: ForwardContext,
-        choose_heads: attach.ChooseHeads | None,
+        sparsity: SparsityPlan | None,
     ) -> None:
         assert isinstance(backend, NativeBackend)
         self._cpu, self._experts, self._context = backend.cpu, experts, context
         self._dtype = dtype or "float16"  # of the keys and values; activations are always float32
-        self._choose_heads, self._program = choose_heads, Program(recording.steps, recording.layout)
+        self._program = Program(recording.steps, recording.layout)
+        if sparsity:  # or else no pause asks for it
+            self._sparsity = NativeSparsity(sparsity, model, backend.cpu)
         self._token, self._position, self._logits = recording.token, recording.position, recording.logits
         steps, self._shapes, self._state_size = (
             recording.steps.steps,
@@ -102,11 +106,14 @@ class RecordedDecoder:
                 frame.run(done, number, groups)
                 if step.kind == "attend":
                     self._attend(frame, number, longest, groups)
-                elif type(purpose) is not ChooseHeads:  # a table
+                elif type(purpose) is ChooseHeads:
+                    groups = self._choose_groups(frame, step)
+                elif type(purpose) is RunMlp:
+                    x, attention_input, y = (frame[buffer] for buffer in step.buffers)
+                    y[:] = self._sparsity.feed_forward(purpose.layer, x, attention_input, context.is_decoding)
+                else:  # a table
                     indices, rows = (frame[buffer] for buffer in step.buffers)
                     rows[:] = floats(purpose(mx.array(indices.astype(np.int32)))).reshape(rows.shape)
-                else:
-                    groups = self._choose_groups(frame, step)
             done = number + 1
         frame.run(done, end, groups)
 
@@ -117,7 +124,7 @@ class RecordedDecoder:
 
     def _choose_groups(self, frame: Frame, step: Step) -> Host | None:
         x, is_kept = (frame[buffer] for buffer in step.buffers)
-        groups = self._choose_heads(step.purpose.layer, x) if self._choose_heads and self._context.is_decoding else None
+        groups = self._sparsity.choose_groups(step.purpose.layer, x) if self._context.is_decoding else None
         is_kept[:] = groups is None
         if groups is not None:
             np.put_along_axis(is_kept, groups, 1, axis=1)

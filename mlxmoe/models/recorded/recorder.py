@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models import gated_delta, ssm
+from mlx_lm.models import bailing_hybrid, bailing_moe_linear, gated_delta, ssm
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxmoe.architectures.tree import find, put
@@ -27,7 +27,7 @@ from mlxmoe.patches import ATTENTION, Redirection, override
 from mlxmoe.sparsity.estimates import Estimate, estimate_for
 from mlxmoe.sparsity.plan import SparsityPlan
 
-REDIRECTED = {ATTENTION, "contiguous", "gated_delta_update", "gated_delta_ops", "ssm_update"}
+REDIRECTED = {ATTENTION, "contiguous", "gated_delta_update", "gated_delta_ops", "ssm_update", "recurrent_gla"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class RunExperts:
 @dataclass(frozen=True)
 class ChooseHeads:
     """A pause whose buffers are the input of this layer's attention, and for each group whether it is kept."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class RunMlp:
+    """A pause whose buffers are x, the input of this layer's attention, from which neurons are chosen, and y."""
 
     layer: int
 
@@ -79,12 +86,8 @@ class Sizes(NamedTuple):
     state: int  # of a sequence's convolutions and recurrent layers
 
 
-def recorded_sizes(skeleton: nn.Module, expert_paths: Sequence[str]) -> Sizes | None:
-    """None if the family cannot be recorded."""
-    try:
-        recording = record(skeleton, expert_paths, None, is_skeleton=True)
-    except Unrecordable:
-        return None
+def recorded_sizes(skeleton: nn.Module, expert_paths: Sequence[str]) -> Sizes:
+    recording = record(skeleton, expert_paths, None, is_skeleton=True)
     pauses = [number + 1 for number, step in enumerate(recording.steps.steps) if step.kind == "pause"]
     return Sizes(recording.layout.width(max([recording.cache_end, *pauses])), recording.steps.state_size)
 
@@ -116,6 +119,8 @@ class _Recorder:
             for number in sparsity.sparse_attentions:
                 estimate = estimate_for(sparsity.routers, number)
                 self._choose_heads_before(twin.layers[number].self_attn, number, sparsity.layout.groups, estimate)
+            for number in sparsity.sparse_mlps:
+                twin.layers[number].feed_forward = partial(self._run_mlp, number)
 
     def _redirection(self) -> Redirection:
         recurrent = Recurrence(self._tape)
@@ -124,6 +129,8 @@ class _Recorder:
             id(mx): SimpleNamespace(**vars(mx) | {"fast": fast, "contiguous": lambda x: x}),
             id(gated_delta.gated_delta_ops): recurrent.gated_delta,
             id(ssm.ssm_update): recurrent.mamba,
+            id(bailing_hybrid.recurrent_gla): recurrent.linear_attention,
+            id(bailing_moe_linear.recurrent_gla): recurrent.linear_attention,
         }
         return Redirection(stand_ins, lambda f: not REDIRECTED.isdisjoint(f.__code__.co_names), follows_calls=True)
 
@@ -207,6 +214,13 @@ class _Recorder:
         y = tape.promise(shape, write)
         self._effects.append(partial(tape.value, tape.keep(y)))
         return y
+
+    def _run_mlp(self, layer: int, x: mx.array, attention_input: mx.array) -> mx.array:
+        tape, shape = self._tape, x.shape
+        kept = tape.keep(x), tape.keep(attention_input)
+        return tape.promise(
+            shape, lambda: tape.steps.add("pause", list(map(tape.value, kept)), shape, purpose=RunMlp(layer))
+        )
 
     def _attend(self, q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
         y = self._attention(q, k, v, **options)

@@ -84,6 +84,13 @@ class Recurrence:
         y, state = self._recur([C, B, dt[..., None] * x, mx.exp(-mx.exp(A_log) * dt)], state, mask)
         return y + x * D[:, None], state
 
+    def linear_attention(
+        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, scale: float, h: Any = None, mask: Any = None
+    ) -> tuple[mx.array, mx.array]:
+        """Ling's and Ring's, whose arrays are [1, head, 1, channel]."""
+        y, h = self._recur([*(x.swapaxes(1, 2) for x in (q * scale, k, v)), mx.exp(g)[None, None]], h, mask)
+        return y.swapaxes(1, 2), h
+
     def _recur(self, inputs: list[mx.array], state: mx.array | None, mask: Any) -> tuple[mx.array, mx.array]:
         tape, shape = self._tape, inputs[2].shape
         (key_heads, key_size), (heads, value_size) = inputs[0].shape[2:], shape[2:]

@@ -1,4 +1,4 @@
-// softmax(q . k * scale + mask) . v, for up to QUERY_BLOCK query rows that share a key head.
+// softmax(q . k) . v, for up to QUERY_BLOCK query rows that share a key head.
 #pragma once
 
 #include "multiply_floats.h"
@@ -6,24 +6,21 @@
 enum { MIX_ROWS = 2, MIX_VECTORS = 4 };
 
 // Turns the first `seen` scores into weights that sum to one; the rest of `room` becomes zero.
-static void softmax(float *scores, size_t seen, size_t room, float scale, const void *mask, float sink) {
+static void softmax(float *scores, size_t seen, size_t room, float sink) {
     floats largest = splat(sink), total = {0};
     for (size_t i = 0; i < room; i += LANES) {
-        floats score = load_floats(scores + i) * scale;
-        if (mask && i < seen) score += load_some(mask, FLOAT32, i, seen - i);
-        score = select_where(lane_numbers() + (int)i < (int)seen, score, splat(-INFINITY));
+        floats score =
+            select_where(lane_numbers() + (int)i < (int)seen, load_floats(scores + i), splat(-INFINITY));
         largest = larger(score, largest);
         store_floats(scores + i, score);
     }
-    float top =
-        largest_lane(larger(largest, splat(-3e38f))); // finite, so that a fully masked row gives zeros
+    float top = largest_lane(largest);
     for (size_t i = 0; i < room; i += LANES) {
         floats weight = exponential(load_floats(scores + i) - top);
         total += weight;
         store_floats(scores + i, weight);
     }
-    float sum = sum_lanes(total) + exponential(splat(sink - top))[0];
-    float inverse = sum == 0 ? 0 : 1 / sum;
+    float inverse = 1 / (sum_lanes(total) + exponential(splat(sink - top))[0]);
     for (size_t i = 0; i < room; i += LANES) store_floats(scores + i, load_floats(scores + i) * inverse);
 }
 
@@ -83,15 +80,13 @@ static plane float_rows(const attention *a, const uint8_t *first, size_t stride,
 }
 
 // A query sees keys [first_seen, end_seen).
-INLINE size_t end_seen(const attention *a, size_t query) {
-    return a->causal ? a->keys - a->queries + query + 1 : a->keys;
-}
+INLINE size_t end_seen(const attention *a, size_t query) { return a->keys - a->queries + query + 1; }
 
 INLINE size_t first_seen(const attention *a, size_t query) {
     return a->window ? end_seen(a, query) - smaller(a->window, end_seen(a, query)) : 0;
 }
 
-static void attend(const attention *a, size_t batch, size_t key_head, size_t first, void *scratch) {
+static void attend(const attention *a, size_t key_head, size_t first, void *scratch) {
     size_t sharing = a->query_heads / a->key_heads;
     size_t count = smaller(QUERY_BLOCK, a->queries * sharing - first);
     size_t start = first_seen(a, first / sharing), keys = end_seen(a, (first + count - 1) / sharing) - start;
@@ -103,16 +98,15 @@ static void attend(const attention *a, size_t batch, size_t key_head, size_t fir
     for (size_t t = 0; t < QUERY_BLOCK; t++) {
         size_t row = smaller(t, count - 1); // a spare row repeats the last one
         size_t query = (first + row) / sharing, head = key_head * sharing + (first + row) % sharing;
-        queries[t] = head_row(a->q, batch, head, query);
+        queries[t] = head_row(a->q, head, query);
         scores[t] = (float *)scratch + row * score_room(a);
-        size_t place = a->out_by_query ? query * a->query_heads + head : head * a->queries + query;
-        outs[t] = a->out + (batch * a->query_heads * a->queries + place) * a->value_size;
+        outs[t] = a->out + (query * a->query_heads + head) * a->value_size;
     }
 
     for (size_t at = 0; at < keys; at += KEY_BLOCK) {
         matrix block = {PLAIN, type, .rows = smaller(KEY_BLOCK, keys - at), .columns = a->key_size};
-        block.weight = float_rows(a, head_row(a->k, batch, key_head, start + at), a->k.position, block.rows,
-                                  a->key_size, tile);
+        block.weight =
+            float_rows(a, head_row(a->k, key_head, start + at), a->k.position, block.rows, a->key_size, tile);
         float *own[QUERY_BLOCK];
         for (size_t t = 0; t < count; t++) own[t] = scores[t] + at;
         multiply_floats(&(product){&block, 0, block.rows, count, queries, own}, NULL);
@@ -122,16 +116,15 @@ static void attend(const attention *a, size_t batch, size_t key_head, size_t fir
     for (size_t t = 0; t < count; t++) {
         size_t query = (first + t) / sharing, head = key_head * sharing + (first + t) % sharing;
         size_t unseen = first_seen(a, query) - start, seen = end_seen(a, query) - start - unseen;
-        const void *mask = a->mask.data ? head_row(a->mask, batch, head, query) : NULL;
         float sink = a->sinks ? a->sinks[head] : -INFINITY;
         memset(scores[t], 0, unseen * sizeof(float));
-        softmax(scores[t] + unseen, seen, round_up(keys - unseen, LANES), a->scale, mask, sink);
+        softmax(scores[t] + unseen, seen, round_up(keys - unseen, LANES), sink);
     }
 
     for (size_t at = 0, size = a->value_size; at < keys; at += KEY_BLOCK) {
         size_t end = smaller(at + KEY_BLOCK, keys);
         plane values =
-            float_rows(a, head_row(a->v, batch, key_head, start + at), a->v.position, end - at, size, tile);
+            float_rows(a, head_row(a->v, key_head, start + at), a->v.position, end - at, size, tile);
         if (type == FLOAT32) mix_block(values, FLOAT32, size, at, end, scores, outs, count);
         if (type == FLOAT16) mix_block(values, FLOAT16, size, at, end, scores, outs, count);
         if (type == BFLOAT16) mix_block(values, BFLOAT16, size, at, end, scores, outs, count);

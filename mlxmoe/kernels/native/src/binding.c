@@ -97,67 +97,13 @@ static PyObject *call_lookup(PyObject *module, PyObject *args) {
     return finish(&held, ok && run_lookup(cpu, m, rows, count, out));
 }
 
-// A four-dimensional array with contiguous rows. Zeros in `shape` are filled in; the rest must match.
-bool take_heads(buffers *held, PyObject *object, size_t itemsize, size_t *shape[4], heads *to) {
-    const Py_buffer *view = borrow(held, object, PyBUF_STRIDES);
-    if (!view) return false;
-    bool fits = view->ndim == 4 && (size_t)view->itemsize == itemsize && view->strides[2] >= 0 &&
-                (view->shape[3] == 1 || view->strides[3] == view->itemsize);
-    for (int i = 0; fits && i < 4; i++) {
-        if (*shape[i] == 0) *shape[i] = view->shape[i];
-        fits = *shape[i] == (size_t)view->shape[i] && *shape[i] > 0 && *shape[i] < INT32_MAX / 2;
-    }
-    if (fits) *to = (heads){view->buf, view->strides[0], view->strides[1], view->strides[2]};
-    return require(fits, "the arrays of attention do not match");
-}
-
-bool take_attention(buffers *held, PyObject *q, PyObject *k, PyObject *v, int type, PyObject *mask,
-                    attention *a) {
-    if (!require((unsigned)type <= BFLOAT16, "unknown float type")) return false;
-    a->type = type;
-    size_t size = float_size(a->type);
-    return take_heads(held, q, 4, (size_t *[]){&a->batches, &a->query_heads, &a->queries, &a->key_size},
-                      &a->q) &&
-           take_heads(held, k, size, (size_t *[]){&a->batches, &a->key_heads, &a->keys, &a->key_size},
-                      &a->k) &&
-           take_heads(held, v, size, (size_t *[]){&a->batches, &a->key_heads, &a->keys, &a->value_size},
-                      &a->v) &&
-           (mask == Py_None ||
-            take_heads(held, mask, 4, (size_t *[]){&a->batches, &a->query_heads, &a->queries, &a->keys},
-                       &a->mask));
-}
-
-static PyObject *call_attention(PyObject *module, PyObject *args) {
-    PyObject *capsule, *q, *k, *v, *mask, *sinks, *y;
-    int type, causal;
-    attention a = {0};
-    if (!PyArg_ParseTuple(args, "OOOOifpOOO", &capsule, &q, &k, &v, &type, &a.scale, &causal, &mask, &sinks,
-                          &y))
-        return NULL;
-    a.causal = causal;
-    processor *cpu = processor_in(capsule);
-    buffers held = {.count = 0};
-    size_t sink_count = 0, out_count;
-    bool ok = cpu && take_attention(&held, q, k, v, type, mask, &a) &&
-              (sinks == Py_None || (a.sinks = take_array(&held, sinks, 0, &sink_count))) &&
-              (a.out = take_array(&held, y, PyBUF_WRITABLE, &out_count)) &&
-              require(a.query_heads % a.key_heads == 0 && (!a.causal || a.keys >= a.queries) &&
-                          (!a.sinks || sink_count == a.query_heads) &&
-                          out_count == a.batches * a.query_heads * a.queries * a.value_size,
-                      "the sizes of attention do not match");
-    ok = ok && WITHOUT_THE_GIL(run_attention(cpu, &a));
-    return finish(&held, ok);
-}
-
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"processor", make_processor, METH_VARARGS, NULL},
     {"matrix", make_matrix, METH_VARARGS, NULL},
     {"matmul", call_matmul, METH_VARARGS, NULL},
     {"lookup", call_lookup, METH_VARARGS, NULL},
-    {"attention", call_attention, METH_VARARGS, NULL},
     {"chosen_mlp", call_chosen_mlp, METH_VARARGS, NULL},
-    {"chosen_attention", call_chosen_attention, METH_VARARGS, NULL},
     {"program", make_program, METH_VARARGS, NULL},
     {"frame", make_frame, METH_VARARGS, NULL},
     {"run", call_steps, METH_VARARGS, NULL},

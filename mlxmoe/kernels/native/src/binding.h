@@ -34,17 +34,12 @@ PyObject *make_matrix(PyObject *module, PyObject *args);
 const matrix *matrix_in(PyObject *capsule);
 processor *processor_in(PyObject *capsule);
 void *take_array(buffers *held, PyObject *object, int flags, size_t *count);
-bool take_heads(buffers *held, PyObject *object, size_t itemsize, size_t *shape[4], heads *to);
-// Queries, keys, values, and a mask or None, whose sizes agree.
-bool take_attention(buffers *held, PyObject *q, PyObject *k, PyObject *v, int type, PyObject *mask,
-                    attention *a);
 const matrix *take_matrices(PyObject *list, const int32_t *which, size_t uses, bool may_skip,
                             const matrix **table);
 PyObject *finish(buffers *held, bool done);
 
 // binding_chosen.c
 PyObject *call_chosen_mlp(PyObject *module, PyObject *args);
-PyObject *call_chosen_attention(PyObject *module, PyObject *args);
 
 // binding_mapping.c
 PyObject *guard_mapping(PyObject *module, PyObject *mapping);

@@ -32,24 +32,3 @@ PyObject *call_chosen_mlp(PyObject *module, PyObject *args) {
     }
     return finish(&held, ok && WITHOUT_THE_GIL(run_chosen_mlp(cpu, &job)));
 }
-
-PyObject *call_chosen_attention(PyObject *module, PyObject *args) {
-    PyObject *capsule, *q, *k, *v, *mask, *chosen, *y;
-    int type;
-    attention a = {.queries = 1};
-    if (!PyArg_ParseTuple(args, "OOOOifOOO", &capsule, &q, &k, &v, &type, &a.scale, &mask, &chosen, &y))
-        return NULL;
-    processor *cpu = processor_in(capsule);
-    buffers held = {.count = 0};
-    const int32_t *groups;
-    size_t group_count, out_count;
-    bool ok = cpu && take_attention(&held, q, k, v, type, mask, &a) &&
-              (groups = take_array(&held, chosen, 0, &group_count)) &&
-              (a.out = take_array(&held, y, PyBUF_WRITABLE, &out_count)) &&
-              all_below(groups, group_count, a.key_heads) &&
-              require(a.query_heads % a.key_heads == 0 && group_count % a.batches == 0 &&
-                          out_count == a.batches * a.query_heads * a.value_size,
-                      "the sizes of attention do not match");
-    return finish(&held,
-                  ok && WITHOUT_THE_GIL(run_chosen_attention(cpu, &a, groups, group_count / a.batches)));
-}

@@ -102,28 +102,3 @@ bool run_chosen_mlp(processor *cpu, const chosen_mlp *job) {
     pool_run(cpu->pool, down_task, &plan, (width + plan.slice - 1) / plan.slice);
     return true;
 }
-
-typedef struct {
-    const instruction_set *kernels;
-    const attention *job;
-    const int32_t *groups;
-    size_t kept, room; // floats of scratch for each thread
-    float *scratch;
-} attention_plan;
-
-static void attention_task(void *context, size_t task, size_t thread) {
-    const attention_plan *plan = context;
-    const attention *a = plan->job;
-    for (size_t first = 0; first < a->queries * a->query_heads / a->key_heads; first += QUERY_BLOCK)
-        plan->kernels->attend(a, task / plan->kept, plan->groups[task], first,
-                              plan->scratch + thread * plan->room);
-}
-
-bool run_chosen_attention(processor *cpu, const attention *job, const int32_t *groups, size_t kept) {
-    size_t room = attention_room(job);
-    float *scratch = room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * room * sizeof(float));
-    if (!scratch) return false;
-    attention_plan plan = {cpu->kernels, job, groups, kept, room, scratch};
-    pool_run(cpu->pool, attention_task, &plan, job->batches * kept);
-    return true;
-}

@@ -1,5 +1,4 @@
-// Operations that read only the heads or the neurons that a router chose. Each returns false if
-// memory runs out.
+// An MLP that reads only the neurons that a router chose. It returns false if memory runs out.
 #pragma once
 
 #include "processor.h"
@@ -16,7 +15,3 @@ typedef struct {
 } chosen_mlp;
 
 bool run_chosen_mlp(processor *cpu, const chosen_mlp *job);
-
-// Each batch attends with the `kept` key heads that `groups` names for it. The others' output is left as it
-// is.
-bool run_chosen_attention(processor *cpu, const attention *job, const int32_t *groups, size_t kept);

@@ -145,29 +145,26 @@ typedef struct {
     float *const *outputs;
 } trellis_product;
 
-// A [batch, head, position, channel] array with contiguous channels; strides are in bytes.
+// A [head, position, channel] array with contiguous channels; strides are in bytes.
 typedef struct {
     const uint8_t *data;
-    ptrdiff_t batch, head, position;
+    size_t head, position;
 } heads;
 
-static inline const uint8_t *head_row(heads h, size_t batch, size_t head, size_t position) {
-    return h.data + (ptrdiff_t)batch * h.batch + (ptrdiff_t)head * h.head + (ptrdiff_t)position * h.position;
+static inline const uint8_t *head_row(heads h, size_t head, size_t position) {
+    return h.data + head * h.head + position * h.position;
 }
 
+// Causal, for one sequence: the last query sees the last key.
 typedef struct {
-    size_t batches, query_heads, key_heads, queries, keys, key_size, value_size;
-    heads q;    // float32
+    size_t query_heads, key_heads, queries, keys, key_size, value_size;
+    heads q;    // float32, and already scaled
     heads k, v; // of `type`; or, with `bits`, rows of codes
     float_type type;
     size_t bits, group;
-    float scale;
-    bool causal;        // the last query sees every key
-    size_t window;      // optional: the most keys that a causal query sees
-    heads mask;         // optional; a row holds one float32 per key, added to the scores
+    size_t window;      // optional: the most keys that a query sees
     const float *sinks; // optional; one extra score per query head, which has no value
-    float *out;         // [batch, query head, query, value channel]
-    bool out_by_query;  // the two middle axes of `out` are swapped
+    float *out;         // [query, query head, value channel]
 } attention;
 
 // A row of a quantized cache: AFFINE codes, then a scale and a bias of `type` for each group.
@@ -205,7 +202,7 @@ typedef struct {
     void (*multiply_floats)(const product *p, void *scratch);
     void (*decode_row)(const matrix *m, size_t row, float *out, void *scratch);
     // `first` counts the query rows (position-major) that share the key head.
-    void (*attend)(const attention *a, size_t batch, size_t key_head, size_t first, void *scratch);
+    void (*attend)(const attention *a, size_t key_head, size_t first, void *scratch);
     void (*recur)(const recurrence *r);
     void (*run_local)(const operation *operations, size_t count, const row_memory *memory);
     void (*rotate_input)(const matrix *m, const float *x, bool exact, plane to);

@@ -19,31 +19,6 @@ bool run_matmul(processor *cpu, const matmul *job) {
     return run_products(cpu, products, make_products(job->matrices, rows, inputs, outputs, products));
 }
 
-typedef struct {
-    const processor *cpu;
-    const attention *job;
-    float *scratch;
-    size_t blocks; // of query rows, for each key head
-} attention_plan;
-
-static void attention_task(void *context, size_t task, size_t thread) {
-    const attention_plan *plan = context;
-    const attention *a = plan->job;
-    size_t head = task / plan->blocks;
-    plan->cpu->kernels->attend(a, head / a->key_heads, head % a->key_heads, task % plan->blocks * QUERY_BLOCK,
-                               plan->scratch + thread * attention_room(a));
-}
-
-bool run_attention(processor *cpu, const attention *job) {
-    size_t rows = job->queries * (job->query_heads / job->key_heads);
-    float *scratch =
-        room_for(cpu, THREAD_SCRATCH, pool_size(cpu->pool) * attention_room(job) * sizeof(float));
-    if (!scratch) return false;
-    attention_plan plan = {cpu, job, scratch, (rows + QUERY_BLOCK - 1) / QUERY_BLOCK};
-    pool_run(cpu->pool, attention_task, &plan, job->batches * job->key_heads * plan.blocks);
-    return true;
-}
-
 bool run_lookup(processor *cpu, const matrix *m, const int32_t *rows, size_t count, float *out) {
     void *scratch = room_for(cpu, THREAD_SCRATCH, row_scratch_size(m));
     if (!scratch) return false;

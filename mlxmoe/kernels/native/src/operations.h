@@ -15,5 +15,4 @@ typedef struct {
 } matmul;
 
 bool run_matmul(processor *cpu, const matmul *job);
-bool run_attention(processor *cpu, const attention *job);
 bool run_lookup(processor *cpu, const matrix *m, const int32_t *rows, size_t count, float *out);

@@ -70,16 +70,16 @@ static attention attention_of(const job *j, size_t number) {
     cached_array k = s->cached[j->step->attend.keys], v = s->cached[j->step->attend.values];
     size_t first = s->first_row > j->part.first ? s->first_row : j->part.first;
     size_t end = smaller(s->first_row + s->count, j->part.end);
-    attention a = {.batches = 1, .query_heads = q.width / shape.channels, .key_heads = shape.heads};
+    attention a = {.query_heads = q.width / shape.channels, .key_heads = shape.heads};
     if (first >= end) return a;
     a.queries = end - first, a.keys = k.held + end - s->first_row;
     a.key_size = shape.channels, a.value_size = out.width / a.query_heads;
-    a.q = (heads){(uint8_t *)floats_at(f, q, first), 0, a.key_size * sizeof(float), q.width * sizeof(float)};
-    a.k = (heads){k.data, 0, k.head, k.row}, a.v = (heads){v.data, 0, v.head, v.row};
+    a.q = (heads){(uint8_t *)floats_at(f, q, first), a.key_size * sizeof(float), q.width * sizeof(float)};
+    a.k = (heads){k.data, k.head, k.row}, a.v = (heads){v.data, v.head, v.row};
     a.type = f->type, a.bits = shape.bits, a.group = shape.group;
-    a.scale = 1, a.causal = true, a.window = j->step->attend.window;
+    a.window = j->step->attend.window;
     a.sinks = j->step->attend.sinks < 0 ? NULL : f->program->constants + j->step->attend.sinks;
-    a.out = floats_at(f, out, first), a.out_by_query = true;
+    a.out = floats_at(f, out, first);
     return a;
 }
 
@@ -93,7 +93,7 @@ static void attend_task(void *context, size_t task, size_t thread) {
     attention a = attention_of(j, number);
     size_t blocks = query_blocks(&a), head = task / blocks;
     if (j->part.groups) head = j->part.groups[number * j->part.kept + head];
-    j->kernels->attend(&a, 0, head, task % blocks * QUERY_BLOCK, j->scratch + thread * j->room);
+    j->kernels->attend(&a, head, task % blocks * QUERY_BLOCK, j->scratch + thread * j->room);
 }
 
 bool run_attend(processor *cpu, const frame *f, const step *s, attended part) {
