@@ -62,8 +62,11 @@ class ModelRunner:
     @property
     def longest_draft(self) -> int:
         """0 where a token's logits depend on how many share its pass."""
-        model = self.model
-        return 0 if model.survey.sparsity or model.survey.anatomy.rope_varies else LONGEST_DRAFT[model.backend.name]
+        survey = self.model.survey
+        # A family's own code may take another route for several tokens, and 8-bit activations round differently on it.
+        rounds_differently = survey.anatomy.recording_obstacle and survey.options.dtype != "float32"
+        varies = survey.options.routers is not None or survey.anatomy.rope_varies or rounds_differently
+        return 0 if varies else LONGEST_DRAFT[survey.backend]
 
     def forward(self, batch: Batch) -> Output:
         """Adds the tokens to the caches."""

@@ -10,6 +10,7 @@ from tests.support import tiny
 from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY
 from tests.support.passes import record_passes
 from tests.support.prefixes import forget_all
+from tests.support.routers import SIZES, random_routers, saved
 from tests.support.running import BACKENDS, every_backend, needs_native, smallest_cache
 
 PROMPT, LENGTH = tiny.IDS[:13], {"max_tokens": 30, "min_tokens": 30}
@@ -87,6 +88,17 @@ def test_the_native_kernels_change_no_bit(tmp_path, monkeypatch, family):
     assert found.logprobs == plain.logprobs
 
 
+@needs_native
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "llama4"])
+def test_rounding_changes_no_reply_of_a_model_that_is_not_recorded(tmp_path, monkeypatch, family):
+    with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend="native") as model:
+        plain = reply(model, speculate=False, **LENGTH)
+        guess_from(monkeypatch, PROMPT + plain.tokens)
+        forget_all(model)
+        found = reply(model, **LENGTH)
+    assert (found.tokens, found.logprobs) == (plain.tokens, plain.logprobs)
+
+
 @every_backend
 @KINDS_OF_CACHE
 def test_a_reply_ends_anywhere_in_a_draft_and_its_cache_serves_the_next_prompt(tmp_path, monkeypatch, family, backend):
@@ -107,6 +119,17 @@ def test_a_reply_ends_anywhere_in_a_draft_and_its_cache_serves_the_next_prompt(t
                 after = reply(model, longer, max_tokens=1)
                 assert after.stats.cached_tokens >= len(PROMPT) - 1
                 np.testing.assert_allclose(after.logprobs, expected.logprobs, atol=2e-4)
+
+
+@every_backend
+def test_a_model_that_skips_heads_does_not_draft(tmp_path, monkeypatch, backend):
+    folder = tiny.write_model(tmp_path / "model", "llama", **SIZES)
+    routers = saved(tmp_path / "routers", random_routers(folder))
+    with mlxmoe.load(folder, backend=backend, routers=routers, head_density=0.5) as model:
+        plain = reply(model, speculate=False, **LENGTH)
+        guess_from(monkeypatch, PROMPT + plain.tokens)
+        found = reply(model, **LENGTH)
+    assert (found.tokens, found.stats.drafted_tokens) == (plain.tokens, 0)
 
 
 @every_backend

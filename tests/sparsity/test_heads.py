@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.device import watching
 from tests.support.prefixes import answer, assert_as_computed
 from tests.support.routers import PROMPTS, SIZES, STEPS, decoded, masked, random_routers, saved
-from tests.support.running import every_backend
+from tests.support.running import every_backend, is_recorded, needs_native
 
 FAMILIES = {
     "granitemoe": {},
@@ -40,6 +40,16 @@ def test_skipping_equals_masking(tmp_path, family, backend):
     with load(folder, saved(tmp_path / "routers", routers), head_density=0.6, backend=backend) as model:
         tiny.assert_close(decoded(model), expected)
         tiny.assert_close(decoded(model, PROMPTS[:1]), expected[:, :1])
+
+
+@needs_native
+def test_a_model_that_is_not_recorded_skips_heads_too(tmp_path):
+    by_length = dict(rope_scaling={"type": "dynamic", "factor": 2.0}, max_position_embeddings=64)
+    folder = tiny.write_model(tmp_path / "model", "qwen2", **SIZES, **by_length)
+    routers, prompts = random_routers(folder), PROMPTS[:1]
+    with load(folder, saved(tmp_path / "routers", routers), head_density=0.5, backend="native") as model:
+        assert not is_recorded(model)
+        tiny.assert_close(decoded(model, prompts), masked(folder, routers, 2, prompts=prompts))
 
 
 @every_backend
