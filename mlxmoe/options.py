@@ -212,6 +212,7 @@ class LoadOptions(Options):
     batch_size: int = _option(16, _whole(1, 256), "the most replies decoded together")
     conversations: int | None = _option(None, _whole(1, 1024))
     disk_cache: int | None = _option(None, _SIZE, "SIZE: disk space for prompts' prefixes, which outlive a restart")
+    cache_scope: str | None = _option(None, _TEXT)
     io_threads: int = _option(8, _whole(1, 256), "parallel reads of streamed experts")
     direct_io: bool | None = _option(None, _SWITCH, "bypass the file cache (default: when the model exceeds memory)")
     prefetch: bool = _option(True, _SWITCH, "read the experts that the next layer will probably want")

@@ -66,6 +66,9 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
+    # Of the prompt, those that a kept prefix begins with. Sliding and recurrent layers may reuse fewer.
+    matched_tokens: int = 0
+
 
 @dataclass(frozen=True)
 class ToolCall:

@@ -1,6 +1,7 @@
 """Serve a model through the OpenAI and Anthropic APIs."""
 
 import argparse
+import hashlib
 import json
 import logging
 import math
@@ -70,6 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.models and rank_count() > 1:
         raise OptionError("--models cannot be used under mlx.launch, where each rank has one model. Leave it out.")
     source, options = flags.model_and_options(arguments)
+    # Callers never meet the chat's prefixes, or those of a server that has another key.
+    options["cache_scope"] = "server " + hashlib.sha256((key or "").encode()).hexdigest()
     disk_bytes = LoadOptions.from_keywords(options).disk_cache
     from mlxmoe.server.catalog import Catalog, Offer
     from mlxmoe.server.host import Host

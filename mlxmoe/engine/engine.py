@@ -17,6 +17,7 @@ from mlxmoe.engine.thread import EngineThread
 from mlxmoe.errors import ComputeError
 from mlxmoe.experts.activity import Routing
 from mlxmoe.kernels.interface import Interrupted
+from mlxmoe.kv.labels import label_named
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress
 from mlxmoe.stats import Chunk, Stats
@@ -61,7 +62,7 @@ class Engine:
             outbox=outbox,
             figures={"prompt_tokens": len(prompt.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
             asked=asked,
-            cache_label=options.cache_label,
+            cache_label=label_named(options.cache_label),
             drafter=Drafter(ends) if speculates else None,
         )
         self.scheduler.sequences.append(sequence)

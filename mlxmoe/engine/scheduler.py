@@ -97,6 +97,7 @@ class Scheduler:
                 sequence.cache, from_disk = self._kv.allocate(sequence.tokens, sequence.prompt.settled, self._controls)
                 sequence.cache.label = sequence.cache_label
                 sequence.figures.setdefault("disk_cached_tokens", from_disk)
+                sequence.figures.setdefault("matched_tokens", sequence.cache.matched)
             sequence.status = Status.RUNNING
 
     def _follows(self, sequence: Sequence, running: list[Sequence]) -> bool:

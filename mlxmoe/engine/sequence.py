@@ -10,6 +10,7 @@ from typing import Any
 from mlxmoe.engine.drafter import Drafter
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.labels import Label
 from mlxmoe.progress import Progress
 from mlxmoe.stats import Chunk
 from mlxmoe.text.output import OutputProcessor
@@ -39,7 +40,7 @@ class Sequence:
     figures: dict[str, Any]  # its own fields of `Stats`
     # Each count of items has one writer: the reader's thread for those asked for, and the engine's for those sent.
     asked: float
-    cache_label: str | None = None
+    cache_label: Label | None = None
     drafter: Drafter | None = None  # if it speculates
     sent: int = 0
     status: Status = Status.WAITING

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.kv.host import HostCache, HostWindow
+from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
 
 SNAPSHOTS = 2
@@ -57,10 +58,11 @@ class Cache:
         # Of a reply's cache, which the prefix cache will keep.
         self.keep_until: float = 0  # tokens
         self.settled = 0  # how many the same conversation's next prompt will begin with
+        self.matched = 0  # how many of its prompt a kept prefix began with
         self.planned: dict[int, float] = {}  # checkpoints to come, each with its likelihood
         self.checkpoint: Any = None  # the prefix cache's entry for the last one
         self.saved_at = 0  # the last one on disk
-        self.label: str | None = None  # for its files
+        self.label: Label | None = None  # for its files
         self._snapshots: list[Mark] = []
         self._empty = self.mark()
 

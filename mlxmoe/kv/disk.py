@@ -10,21 +10,23 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import nullcontext, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlxmoe.files import cache_folder
-from mlxmoe.kv import labels
+from mlxmoe.kv import labels, leftovers
 from mlxmoe.kv.blob import Blob, offsets_of
 from mlxmoe.kv.keys import Key
+from mlxmoe.kv.labels import Label
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
 
-MAGIC = b"mlxmoe-prefix-1\n"  # with the version, which must change whenever a cache would be computed differently
+MAGIC = b"mlxmoe-prefix-2\n"  # with the version, which must change whenever a cache would be computed differently
+FOLDER_PREFIX = "v2-"
 MOST_HEADER = 1 << 22  # bytes
 MOST_FILES = 16384
 LEFT_FREE = 2_000_000_000  # bytes of the disk
@@ -36,12 +38,13 @@ class DiskCache:
     def __init__(self, identity: object, limit: int, report: Report) -> None:
         """`identity` is everything that shapes the caches, apart from the tokens."""
         self._identity = hashlib.sha256(MAGIC + json.dumps(identity, default=str).encode()).hexdigest()[:32]
-        self._folder = cache_folder("prefixes") / self._identity
+        self._folder = cache_folder("prefixes") / (FOLDER_PREFIX + self._identity)
         self._limit, self._report, self._has_warned = limit, report, False
         self._writer = ThreadPoolExecutor(1, "mlxmoe-prefixes")
         self._files: dict[str, tuple[float, int]] = {}  # of every model: when each was used, and its size
         self._counted_at, self._give_up_at = -RECOUNT_AFTER, float("inf")
         self._unreadable: set[Key] = set()
+        self._writer.submit(leftovers.remove_version_1, self._folder.parent)
 
     def _path(self, key: Key) -> Path:
         return self._folder / key.parent / _name(key)
@@ -77,35 +80,47 @@ class DiskCache:
             _remove(path)
             return None
 
-    def save(self, key: Key, blob: Blob, label: str | None, now: float) -> Future[bool] | None:
+    def save(self, key: Key, blob: Blob, label: Label | None, now: float) -> Future[bool] | None:
         """In the background; a file that is there already is only marked as used. The blob must stay as it is."""
         self._unreadable.discard(key)
+        return self._in_background(partial(self._save, key, blob, label, _used_at(key, now)))
+
+    def touch(self, key: Key, now: float) -> Future[bool] | None:
+        """Mark a file as used, in the background. The result is whether it is there: it is never written again."""
+        return self._in_background(partial(self._touch, self._path(key), _used_at(key, now)))
+
+    def _in_background(self, job: Callable[[], bool]) -> Future[bool] | None:
         with suppress(RuntimeError):  # Python is exiting
-            # Of a prefix, whose parts have one `now`, the end is the first to be evicted.
-            used_at = now - (key.end + key.is_checkpoint) * 1e-6
-            return labels.expect(self._writer.submit(self._save, key, blob, label, used_at))
+            return self._writer.submit(job)
         return None
 
-    def _save(self, key: Key, blob: Blob, label: str | None, used_at: float) -> bool:
+    def _save(self, key: Key, blob: Blob, label: Label | None, used_at: float) -> bool:
+        with label.writing if label else nullcontext():
+            if label and label.is_forgotten:
+                return False
+            try:
+                self._folder.parent.parent.mkdir(parents=True, exist_ok=True)
+                self._folder.parent.mkdir(0o700, exist_ok=True)
+                if label:
+                    labels.mark(self._path(key), label)
+                return self._touch(self._path(key), used_at) or self._write(key, blob, used_at)
+            except FileNotFoundError:  # the folder is being cleared
+                return False
+            except OSError as error:
+                self._warn(f"Prefixes cannot be saved in {self._folder.parent}: {error.strerror or error}.")
+                return False
+
+    def _touch(self, path: Path, used_at: float) -> bool:
         try:
-            self._folder.parent.parent.mkdir(parents=True, exist_ok=True)
-            self._folder.parent.mkdir(0o700, exist_ok=True)
-            if label is not None:
-                labels.mark(self._path(key), label)
-            return self._write(key, blob, used_at)
-        except FileNotFoundError:  # the folder is being cleared
+            os.utime(path, (used_at, used_at))
+        except OSError:
             return False
-        except OSError as error:
-            self._warn(f"Prefixes cannot be saved in {self._folder.parent}: {error.strerror or error}.")
-            return False
+        if known := self._files.get(str(path)):
+            self._files[str(path)] = used_at, known[1]
+        return True
 
     def _write(self, key: Key, blob: Blob, used_at: float) -> bool:
         path = self._path(key)
-        with suppress(FileNotFoundError):
-            os.utime(path, (used_at, used_at))
-            if known := self._files.get(str(path)):
-                self._files[str(path)] = used_at, known[1]
-            return True
         if time.monotonic() > self._give_up_at:
             return False
         data = memoryview(blob.memory)[: blob.nbytes]
@@ -133,6 +148,8 @@ class DiskCache:
         for path, (when, nbytes) in sorted(self._files.items(), key=lambda file: file[1]) if is_full else ():
             if when >= used_at or (total + size <= most and len(self._files) < MOST_FILES):
                 break
+            if labels.is_needed(Path(path)):
+                continue
             self._evict(path)
             total -= nbytes
         return total + size <= most and len(self._files) < MOST_FILES
@@ -149,6 +166,11 @@ class DiskCache:
     def close(self) -> None:
         self._give_up_at = time.monotonic() + CLOSING_TIME
         self._writer.shutdown()
+
+
+def _used_at(key: Key, now: float) -> float:
+    """A file's time. Of a prefix, whose parts have one `now`, the end is the first to be evicted."""
+    return now - (key.end + key.is_checkpoint) * 1e-6
 
 
 def _name(key: Key) -> str:
@@ -187,7 +209,7 @@ def _read_header(file: BinaryIO) -> dict[str, Any]:
 def _write_privately(path: Path, start: bytes, data: memoryview, used_at: float) -> None:
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(".unfinished", dir=path.parent)  # a killed writer's is evicted like any file
+    descriptor, name = tempfile.mkstemp(leftovers.UNFINISHED, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:  # noqa: PTH123
             file.writelines([start, data])

@@ -1,4 +1,4 @@
-"""Everything besides the tokens that shapes a cache, and so must be the same for one on disk to be used."""
+"""What must be the same for a prefix on disk to be used: its scope, and all besides the tokens that shapes it."""
 
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
@@ -14,6 +14,7 @@ SHAPING_OPTIONS = ("bits", "expert_bits", "dtype", "kv_bits", "head_density", "n
 def identity(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> object:
     routers = Path(options.routers).expanduser().glob("*") if options.routers else ()
     return {
+        "scope": options.cache_scope,
         "weights": _stamps(checkpoint.files),
         "config": checkpoint.config,
         "routers": _stamps(routers),

@@ -1,24 +1,41 @@
 """Remembers which files of the disk cache a conversation has used, so that they can be deleted with it."""
 
 import hashlib
-from concurrent.futures import Future, wait
+import threading
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from mlxmoe.errors import OptionError
 from mlxmoe.files import cache_folder, write_error
+from mlxmoe.kv import leftovers
 
-_writes: set[Future[bool]] = set()  # of this process, that have not ended
-
-
-def expect(write: Future[bool]) -> Future[bool]:
-    _writes.add(write)
-    write.add_done_callback(_writes.discard)
-    return write
+FOLDER = "labels"
 
 
-def _list_for(root: Path, label: str) -> Path:
-    return root / "labels" / hashlib.sha256(label.encode(errors="replace")).hexdigest()[:32]
+class Label:
+    """A `cache_label`, as the replies under way and their waiting writes share it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_forgotten = False  # then nothing more is written for it
+        self.writing = threading.Lock()
+
+
+_in_use: WeakValueDictionary[str, Label] = WeakValueDictionary()
+_in_use_lock = threading.Lock()
+
+
+def label_named(name: str | None) -> Label | None:
+    """The label for a reply that begins now. A name that was forgotten gets a new one."""
+    if name is None:
+        return None
+    with _in_use_lock:
+        return _in_use.setdefault(name, Label(name))
+
+
+def _list_for(root: Path, name: str) -> Path:
+    return root / FOLDER / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
 
 
 def _names_in(listing: Path) -> set[str]:
@@ -27,9 +44,10 @@ def _names_in(listing: Path) -> set[str]:
     return set()
 
 
-def mark(file: Path, label: str) -> None:
-    """Before the file is written. The list is then newer than its files, and so is evicted after them."""
-    listing, name = _list_for(file.parents[2], label), "/".join(file.parts[-3:])
+def mark(file: Path, label: Label) -> None:
+    """Add a file to a label's list. This comes before the file is written, in case the process is killed."""
+    listing = _list_for(file.parents[2], label.name)
+    name = "/".join(file.parts[-3:])
     listing.parent.mkdir(0o700, exist_ok=True)
     listing.touch(0o600)
     if name not in _names_in(listing):
@@ -37,22 +55,43 @@ def mark(file: Path, label: str) -> None:
             lines.write(f"{name}\n")
 
 
+def is_needed(path: Path) -> bool:
+    """True for a label's list that names a file which is still there. Without it, that file could not be forgotten."""
+    return path.parent.name == FOLDER and any((path.parents[1] / name).exists() for name in _names_in(path))
+
+
 def forget_prefixes(label: str) -> None:
-    """Delete from the disk cache what prompts with this `cache_label` used, unless another label uses it too."""
+    """Delete from the disk cache what prompts with this `cache_label` used, unless another label uses it too.
+
+    This process's replies that are under way with the label write nothing more.
+    """
     if not isinstance(label, str):
         raise OptionError(f"The label must be text, not {label!r:.60}.")
-    wait(list(_writes))
-    own = _list_for(root := cache_folder("prefixes"), label)
+    with _in_use_lock:
+        in_use = _in_use.pop(label, None)
+    if in_use:
+        in_use.is_forgotten = True
+        with in_use.writing:  # a write that has begun ends first
+            pass
+    root = cache_folder("prefixes")
     try:
-        if names := _names_in(own):
-            names = names.difference(*(_names_in(other) for other in own.parent.iterdir() if other != own))
-        for file in root.glob("*/*/*") if names else ():
-            if "/".join(file.parts[-3:]) in names:
-                file.unlink(missing_ok=True)
-                with suppress(OSError):
-                    file.parent.rmdir()  # if that was its last
-        own.unlink(missing_ok=True)
+        leftovers.remove_version_1(root)
+        leftovers.remove_unfinished(root)
+        _remove_listed(root, _list_for(root, label))
     except NotADirectoryError:
         return
     except OSError as error:
         raise write_error(root, error) from None
+
+
+def _remove_listed(root: Path, listing: Path) -> None:
+    names = _names_in(listing)
+    if names:
+        for other in listing.parent.iterdir():
+            if other != listing:
+                names -= _names_in(other)
+        # The names are only compared, so a damaged list cannot lead outside the cache.
+        for file in list(root.glob("*/*/*")):
+            if "/".join(file.parts[-3:]) in names:
+                leftovers.remove_file(file)
+    listing.unlink(missing_ok=True)

@@ -74,6 +74,7 @@ class KVCacheManager:
         self._shrink(self._prefix_room(self._plan, max(0, size - own)))
         found, from_disk = prefixes.fetch(wanted)
         cache = self.new()
+        cache.matched = found.shared
         if found.length:
             may_copy = prefixes.memory.nbytes <= self._prefix_room(self._plan, size)
             prefixes.restore(found, tokens, cache, may_copy)

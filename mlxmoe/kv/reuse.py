@@ -10,6 +10,7 @@ from mlxmoe.kv.blocks import blocks_from, fill_from
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.keys import BLOCK, Key, checkpoint_key, closest, keys_of
+from mlxmoe.kv.labels import Label
 from mlxmoe.kv.prefix_cache import FREE_TOKENS, Entry, PrefixCache
 
 DISK_RATE = 500e6  # bytes a second: well below an SSD's, as writing wears it
@@ -78,7 +79,7 @@ class PrefixStore:
         if blob := self.disk.read(key):
             entry = self.memory.add(key, blob)
             entry.likelihood = checkpoints.LIKELY if key.is_checkpoint else 1
-            self._save([entry], None)
+            entry.saving = self.disk.touch(key, time.time())
         return blob is not None
 
     def restore(self, match: Match, tokens: Sequence[int], cache: Cache, may_copy: bool) -> None:
@@ -105,7 +106,7 @@ class PrefixStore:
             entry.earlier, entry.likelihood = cache.checkpoint, 0
         cache.checkpoint, entry.likelihood = entry, max(entry.likelihood, likelihood)
         if self._is_worth_saving(position, (position - cache.saved_at) * max(1, likelihood), entry.blob.nbytes):
-            self._save([entry], cache.label)
+            self._save([entry], cache.label, position)
             cache.saved_at = position
         return True
 
@@ -125,7 +126,8 @@ class PrefixStore:
         used = self.memory.use(keys, is_reuse=False)
         nbytes = sum(self.memory.entries[key].blob.nbytes for key in keys)
         if self._is_worth_saving(length, length, nbytes):
-            self._save([entry for entry in used if entry.is_on_disk or not entry.key.is_checkpoint], cache.label)
+            wanted = [entry for entry in used if entry.is_on_disk or not entry.key.is_checkpoint]
+            self._save(wanted, cache.label, length)
         if self._conversations and is_last_use:
             self.memory.entries[keys[-1]].settled = settled
             self.memory.keep_at_most(self._conversations, keys)
@@ -134,11 +136,19 @@ class PrefixStore:
         seconds = tokens * max(LEAST_SECONDS, self._seconds_a_token)
         return self.disk is not None and position >= LEAST_SAVED and seconds > nbytes / DISK_RATE
 
-    def _save(self, entries: list[Entry], label: str | None) -> None:
+    def _save(self, entries: list[Entry], label: Label | None, length: int) -> None:
+        """Write the entries of a prefix of `length` tokens to disk.
+
+        One that goes on past it holds another prompt's text. That is not this label's to keep, or to write again.
+        """
+        assert self.disk
         now = time.time()
         for entry in entries:
-            if self.disk:  # saves end in order, so the last says when the blob is free
-                entry.saving = self.disk.save(entry.key, entry.blob, label, now) or entry.saving
+            if entry.key.end <= length:
+                saving = self.disk.save(entry.key, entry.blob, label, now)
+            else:
+                saving = self.disk.touch(entry.key, now)
+            entry.saving = saving or entry.saving  # saves end in order, so the last says when the blob is free
 
     def note_speed(self, tokens: int, seconds: float) -> None:
         """Of a prefill pass. A short one says little."""

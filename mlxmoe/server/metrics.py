@@ -1,5 +1,6 @@
 """What /metrics tells Prometheus."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -27,6 +28,9 @@ COUNTERS = {
     "read_bytes": ("bytes_read", "Of streamed experts"),
     "read_seconds": ("read_s", "Time with at least one read under way"),
 }
+# The other fields show how much a request computed, and so how far it matched another's. They are read only this often.
+LIVE_FIELDS = ("context_limit", "decode_tok_s", "shared_bytes")
+SAMPLE_SECONDS = 60
 FIRST_TOKEN_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
@@ -34,6 +38,8 @@ class Metrics(Collector):
     def __init__(self, stats: Callable[[], Stats | None]) -> None:
         """`stats` gives None while no model is loaded."""
         self._stats = stats
+        self._sample: Stats | None = None
+        self._sampled_at = 0.0
         self.registry = ours = CollectorRegistry()
         ours.register(self)
         self.requests = Counter("mlxmoe_requests", "Completion requests that have ended", ["status"], registry=ours)
@@ -58,6 +64,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
         yield GaugeMetricFamily("mlxmoe_model_loaded", "0 while idle or changing models", stats is not None)
+        if stats is None or self._sample is None or time.monotonic() - self._sampled_at >= SAMPLE_SECONDS:
+            self._sample = stats
+            self._sampled_at = time.monotonic()
         for family, rows in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)) if stats else ():
             for name, (field, text) in rows.items():
-                yield family(f"mlxmoe_{name}", text, getattr(stats, field))
+                yield family(f"mlxmoe_{name}", text, getattr(stats if field in LIVE_FIELDS else self._sample, field))

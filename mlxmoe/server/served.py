@@ -13,6 +13,7 @@ from mlxmoe.errors import CheckpointError, ClosedError, ComputeError, ContextErr
 from mlxmoe.model import engine_of
 from mlxmoe.options import GenerationOptions
 from mlxmoe.server.body import Json
+from mlxmoe.server.cached_tokens import in_whole_messages, message_markers
 from mlxmoe.server.delta import Delta, Deltas, Ending
 from mlxmoe.server.logprobs import score
 from mlxmoe.server.metrics import Metrics
@@ -26,6 +27,7 @@ class Served:
         self.model, self.name, self._prompt_format, self._metrics = model, name, prompt_format, metrics
         self._runner = engine_of(model).runner
         self.batch_size = self._runner.model.options.batch_size
+        self._markers = message_markers(model.tokenizer)
         # The latest news of each reply that has begun.
         self.activity: dict[object, mlxmoe.Progress | mlxmoe.Stats] = {}
         self.last_failure: mlxmoe.Error | None = None  # until a reply succeeds
@@ -71,7 +73,10 @@ class Served:
         try:
             with self._metrics.replies.track_inprogress(), closing(self._chunks((prompt, options))) as chunks:
                 for chunk in chunks:
-                    self._metrics.count_token(stats := chunk.stats)
+                    stats = chunk.stats
+                    if stats.generated_tokens == 1 or chunk.finish_reason:  # the metrics and the usage come from these
+                        stats = in_whole_messages(stats, prompt.tokens, self._markers)
+                    self._metrics.count_token(stats)
                     self.activity[key], self.last_failure = stats, None
                     has_called = has_called or bool(chunk.tool_calls)
                     if chunk.reasoning or chunk.answer_was_reasoning:

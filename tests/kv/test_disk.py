@@ -12,7 +12,7 @@ import pytest
 import mlxmoe
 from mlxmoe.kv import disk, labels, reuse
 from tests.support import tiny
-from tests.support.prefixes import answer, assert_as_computed, text
+from tests.support.prefixes import answer, assert_as_computed, text, wait_for_writes
 from tests.support.running import needs_native
 
 PROMPT = text(0, 600)
@@ -57,7 +57,14 @@ def test_a_longer_block_takes_the_place_of_its_beginning(olmoe, home):
 
 
 @pytest.mark.parametrize(
-    "other", [{"dtype": "float16"}, {"kv_bits": 8}, {"bits": 8}, pytest.param({"backend": "mlx"}, marks=needs_native)]
+    "other",
+    [
+        {"cache_scope": "chat"},
+        {"dtype": "float16"},
+        {"kv_bits": 8},
+        {"bits": 8},
+        pytest.param({"backend": "mlx"}, marks=needs_native),
+    ],
 )
 def test_what_was_computed_another_way_is_not_used(tmp_path, other):
     folder = tiny.write_model(tmp_path / "model", "qwen3_moe", head_dim=32)
@@ -141,7 +148,7 @@ def test_nothing_is_written_where_computing_is_cheaper(olmoe, home, monkeypatch)
 def test_two_models_share_the_folder_and_it_may_be_cleared_under_them(olmoe, home):
     with mlxmoe.load(olmoe, disk_cache="1GB") as first, mlxmoe.load(olmoe, disk_cache="1GB") as second:
         expected = answer(first, PROMPT)[0]
-        labels.forget_prefixes("nothing")  # which waits for the writes
+        wait_for_writes(first)
         tokens, _, stats = answer(second, PROMPT)
         assert (tokens, stats.disk_cached_tokens) == (expected, 599)
         shutil.rmtree(home / "prefixes", ignore_errors=True)

@@ -196,7 +196,8 @@ def test_conversations_keep_their_prefixes(server):
         assert before.prompt_tokens <= usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
 
 
-def test_models_health_and_metrics(server):
+def test_models_health_and_metrics(server, monkeypatch):
+    monkeypatch.setattr("mlxmoe.server.metrics.SAMPLE_SECONDS", 0)
     (listed,) = server.client.models.list()
     assert (listed.id, listed.max_model_len, server.client.models.retrieve("any/name")) == ("tiny", 2048, listed)
     assert server.http.get("/health").json() == {"status": "ok"}

@@ -1,5 +1,6 @@
 """Looks into a model's prefix cache, and narrows its memory."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -57,3 +58,18 @@ def assert_as_computed(reference, prompt, result, **options):
     assert stats.cached_tokens == 0
     assert result[0] == tokens
     assert np.abs(np.subtract(result[1], logprobs)).max() < 2e-4
+
+
+def wait_for_writes(model):
+    """Of the disk cache, for the replies that have ended."""
+    model._thread.call(lambda: model._runner.kv.prefixes.disk._writer.submit(int)).result()
+
+
+def tokens_on_disk(home):
+    """Those of each file in the disk cache, read as docs/prefixes.md lays them out."""
+    found = []
+    for path in home.glob("prefixes/*/*/*"):
+        data = path.read_bytes()
+        header = json.loads(data[24 : 24 + int.from_bytes(data[16:20], "little")])
+        found.append(np.frombuffer(bytes.fromhex(header["tokens"]), "<u4").tolist())
+    return sorted(found)
