@@ -156,8 +156,8 @@ class ExpertManager:
         direct = plan.exceeds_memory if options.direct_io is None else options.direct_io
         self._source = source = PieceReader(self._files, self._paths, direct)
         self._opened.callback(source.close)
-        if source.refused:
-            self._warn(f"The file system of {source.refused[0]} refuses direct reads, so it will cache experts too.")
+        if source.warning:
+            self._warn(source.warning)
         self._is_direct, self.activity.states[:] = source.is_direct, ON_DISK
         spare = self._needs.working + self._needs.freed_buffers  # between passes
         pools = make_pools(self._layers, self._rest.expert_bytes, spare, self._usage, source.block, is_dense=is_lazy)
@@ -220,6 +220,7 @@ class ExpertManager:
         options = replace(self._options, cache=size, experts="streamed" if was_streamed else "auto")
         if not self.is_streamed and size >= self._needs.experts:
             return
+        self.check_files()
         # What this model has taken counts as available, though pages of mapped files may be in both figures.
         now, taken = machine.available_memory(self._needs.on_gpu), machine.memory_in_use()[0] - self._in_use_at_load
         available = min(now + max(0, taken), max(now, self.at_load.available))
@@ -305,6 +306,7 @@ class ExpertManager:
             return
         mx.synchronize()
         if is_new or plan.placement != self.plan.placement:
+            self.check_files()  # while the old store, which may hold its own copy of the experts, is still there
             self.on_store_change()
             self._opened.close()
             if not self.is_streamed:

@@ -46,13 +46,32 @@ class PieceReader:
 
     def __init__(self, files: Files, paths: Iterable[Path], direct: bool) -> None:
         self._files = files
-        opened = {path: open_uncached(path) if direct else None for path in paths}
-        self._uncached = {path: found for path, found in opened.items() if found is not None}
-        self._descriptors = {path: self._uncached.get(path, files.descriptor(path)) for path in opened}
-        self.refused = [path for path, found in opened.items() if direct and found is None]
+        self._descriptors = {path: files.descriptor(path) for path in paths}
+        self._uncached: dict[Path, int] = {}
+        self.warning = ""  # why direct reads were asked for in vain
+        if direct:
+            for path in self._descriptors:
+                self._reopen_uncached(path)
+        self._descriptors |= self._uncached
         self.is_direct = bool(self._uncached)
         self.block = mmap.PAGESIZE if self.is_direct else 1
         self._each_thread = threading.local()
+
+    def _reopen_uncached(self, path: Path) -> None:
+        """Direct reads need a descriptor of their own, and the path may by now lead to another file."""
+        descriptor = open_uncached(path)
+        if descriptor is not None and os.path.sameopenfile(descriptor, self._files.descriptor(path)):
+            self._uncached[path] = descriptor
+            return
+        if descriptor is None and path.exists():
+            self.warning = f"The file system of {path} refuses direct reads, so it will cache experts too."
+        else:
+            self.warning = (
+                f"{path} has been replaced or removed. The model goes on with the file that it opened, "
+                "but without direct reads, so the system will cache experts too."
+            )
+        if descriptor is not None:
+            os.close(descriptor)
 
     def read(self, pieces: Sequence[Piece]) -> int:
         """Read pieces of which each continues the one before, and return the bytes that they cover."""
@@ -89,11 +108,7 @@ class PieceReader:
     def check_unchanged(self, runs: Iterable[Sequence[Piece]]) -> None:
         """A write marks a file before it lands, so looking after the reads misses none."""
         for path in {run[0].path for run in runs}:
-            try:
-                found = path.stat()
-            except OSError:  # moved or deleted, which leaves what we have open as it was
-                found = os.fstat(self._descriptors[path])
-            self._files.check_as_opened(path, found)
+            self._files.check_as_opened(path, os.fstat(self._descriptors[path]))
 
     def close(self) -> None:
         while self._uncached:

@@ -4,7 +4,6 @@ import errno
 import mmap
 import os
 import random
-import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -173,13 +172,9 @@ def overwrite(path):
         file.write(bytes(path.stat().st_size))
 
 
-def replace(path):
-    shutil.copy2(path, path.with_name("new")).replace(path)
-
-
 @every_backend
 @either_way
-@pytest.mark.parametrize("change", [truncate, overwrite, replace])
+@pytest.mark.parametrize("change", [truncate, overwrite])
 def test_a_file_that_changes_while_streaming_is_an_error(folder, backend, direct_io, change):
     once = threading.Lock()
 
