@@ -53,6 +53,10 @@ def listed(tmp_path, monkeypatch):
         (None, "a.gguf", ["a copy.gguf", "a 2.gguf", "a (1).gguf", "a.gguf.part", ".a.gguf.icloud", "imatrix.gguf"]),
         (None, "a (1).gguf", []),
         (None, "a-MTP-Q4_K_M.gguf", ["a-MTP-Q8_0.gguf", "a-BF16.gguf"]),
+        (None, "a-Q4_K_M.gguf", ["a-UD-Q4_K_M.gguf", "a-Q8_0.gguf"]),
+        ("q4_k_m", "Q4_K_M/cloud-Q4_K_M.gguf", ["UD-Q4_K_M/cloud-UD-Q4_K_M.gguf"]),
+        ("UD-Q4_K_M", "a-UD-Q4_K_M.gguf", ["a-Q4_K_M.gguf"]),
+        ("Q4_K_M", "a-UD-Q4_K_M.gguf", ["a-UD-Q8_K_XL.gguf"]),
         ("IQ2_XXS", "a-IQ2_XXS-imatrix.gguf", ["a-Q4_K-imatrix.gguf"]),
     ],
 )

@@ -47,7 +47,11 @@ def matching(names: Collection[str], wanted: str) -> list[str]:
     ending = re.compile(
         rf"(^|[-._/]){re.escape(wanted)}([-._](imatrix|imat|mtp))?(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE
     )
-    return _likeliest([name for name in models_among(names) if ending.search(name)])
+    found = _likeliest([name for name in models_among(names) if ending.search(name)])
+    # Unsloth's UD-Q4_K_M is another quantization, which stands in for Q4_K_M only where that is absent.
+    dynamic = re.compile(rf"(?<![a-z])UD[-_]{re.escape(wanted)}", re.IGNORECASE)
+    plain = [name for name in found if not dynamic.search(name)]
+    return plain or found
 
 
 def choose(place: str, names: Collection[str], wanted: str | None) -> list[str]:
