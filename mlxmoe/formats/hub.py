@@ -1,7 +1,9 @@
 """Finds a model on the Hugging Face Hub, or in its cache."""
 
 import json
+import os
 import tempfile
+import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -146,33 +148,45 @@ def _explained(reference: Reference) -> Iterator[None]:
     state = "cannot be updated" if cached(reference) else "is not downloaded"
     try:
         yield
-    except errors.GatedRepoError:
-        raise DownloadError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then sign in with `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise DownloadError(
-            f"{repo} has no branch, tag or commit {reference.revision!r}. "
-            f"They are listed at https://huggingface.co/{repo}/tree/main."
-        ) from None
     except errors.OfflineModeIsEnabled:
         raise DownloadError(f"{place} {state}, and the network is off: unset HF_HUB_OFFLINE.") from None
     except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            raise DownloadError(
-                f"{place} was not found: it is not a path here, and the Hub has no such model open to you ({status}). "
-                "Check the name; for a private or gated model, sign in with `hf auth login`."
-            ) from None
-        raise DownloadError(
-            f"The Hub answered {status} for {place}. Try again later; a download resumes where it stopped."
-        ) from None
+        raise DownloadError(_refusal(reference, error)) from None
     except errors.HFValidationError:
         raise CheckpointError(f"{place} is neither a path here nor a valid Hub id.") from None
     except (httpx2.HTTPError, json.JSONDecodeError) as error:  # a Wi-Fi's sign-in page answers with HTML
+        has_proxy = urllib.request.getproxies().keys() & {"all", "http", "https"}
+        suspects = "the network connection and your proxy," if has_proxy else "the network connection"
         raise DownloadError(
             f"{place} {state}, and the Hub cannot be reached ({str(error) or type(error).__name__}). "
-            "Check the network connection and try again; a download resumes where it stopped."
+            f"Check {suspects} and try again; a download resumes where it stopped."
         ) from None
     except OSError as error:
         raise write_error(download.repo_folder(repo), error) from None
+
+
+def _refusal(reference: Reference, error: errors.HfHubHTTPError) -> str:
+    """What an error status of the Hub means, and what to do about it."""
+    repo = reference.repo
+    status = error.response.status_code
+    # With a good token, a repository that is absent or closed gives 404 or 403.
+    if status == 401 and "Authorization" in error.response.request.headers:
+        reason = error.response.headers.get("X-Error-Message", status)
+        if os.environ.get("HF_TOKEN"):
+            remedy = "Put a new one in HF_TOKEN, or unset that"
+        else:
+            remedy = "Sign in again with `hf auth login --force`, or out with `hf auth logout`"
+        return f"The Hub refused your token, which has expired or is not valid ({reason}). {remedy}."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then sign in with `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return (
+            f"{repo} has no branch, tag or commit {reference.revision!r}. "
+            f"They are listed at https://huggingface.co/{repo}/tree/main."
+        )
+    if status in (401, 403, 404):
+        return (
+            f"{reference.place} was not found: it is not a path here, and the Hub has no such model open to you "
+            f"({status}). Check the name; for a private or gated model, sign in with `hf auth login`."
+        )
+    return f"The Hub answered {status} for {reference.place}. Try again later; a download resumes where it stopped."

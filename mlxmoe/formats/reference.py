@@ -4,6 +4,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from huggingface_hub import constants, parse_hf_uri
 
 from mlxmoe.files import write_atomically
 from mlxmoe.formats.download import repo_folder
@@ -18,6 +21,9 @@ _REFERENCE = re.compile(
     rf"(?(revision)|(?:@(?P<late_revision>{_REVISION})(?<!\.gguf))?)"
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_FILE_PAGE = re.compile(r"\.co/[^/]+/[^/]+/(blob|resolve|tree|raw|blame)/")
+# The address of one of these stands for the model that it is part of.
+_PART_OF_MODEL = re.compile(r"[^/]+\.(safetensors|json|jinja|model|md|txt)")
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,8 @@ class Reference:
 
     @classmethod
     def parse(cls, text: str) -> "Reference | None":
-        match = _REFERENCE.fullmatch(text) if len(text) < 1000 else None
+        """`text` is a Hub id, or the address of a model's page or file."""
+        match = _REFERENCE.fullmatch(hub_id(text)) if len(text) < 1000 else None
         if not match or re.search(r"\.\.|--|\.(safetensors|gguf|bin)$", match["repo"]):
             return None
         revision = match["revision"] or match["late_revision"] or "main"
@@ -51,6 +58,23 @@ class Reference:
         """Make this commit the one that the revision stands for from now on."""
         if commit != self.revision:
             write_atomically(repo_folder(self.repo) / "refs" / self.revision, commit)
+
+
+def hub_id(text: str) -> str:
+    """The Hub id for an address that was pasted from a browser, or for an hf:// one. Other text stays as it is."""
+    if _REFERENCE.fullmatch(text) and not _FILE_PAGE.search(text):
+        return text
+    address = text.rstrip("/")
+    try:
+        uri = parse_hf_uri(address, endpoint=constants.ENDPOINT)
+    except ValueError:  # not an address, or one with a quantization, as in hf://owner/name:Q4_K_M
+        return address.removeprefix("hf://")
+    if uri.type != "model":
+        return text
+    place = Reference(uri.id, uri.revision or "main").place
+    # The Hub's viewer of GGUF files names its file in the query.
+    file = parse_qs(urlsplit(address).query).get("show_file_info", [uri.path_in_repo])[0]
+    return f"{place}:{file}" if file and not _PART_OF_MODEL.fullmatch(file) else place
 
 
 def snapshot_in(folder: Path, revision: str) -> Path | None:

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from mlxmoe.errors import DownloadError
 from mlxmoe.formats.transfers import Transfer, is_transient
 
 CONNECT_SECONDS = 5
@@ -31,6 +32,7 @@ class RemoteFile:
 
 
 def list_files(repo: str, revision: str, transfer: Transfer) -> dict[str, RemoteFile]:
+    _check_proxy_settings()
     commit, files = _commit_of(repo, revision, transfer), {}
     for entry in hub.HfApi().list_repo_tree(repo, revision=commit, recursive=True):  # which retries by itself
         if isinstance(entry, hub.RepoFile):
@@ -42,6 +44,17 @@ def list_files(repo: str, revision: str, transfer: Transfer) -> dict[str, Remote
     return files
 
 
+def _check_proxy_settings() -> None:
+    """The HTTP client reads them when it is made."""
+    try:
+        hub.get_session()
+    except (ValueError, httpx2.InvalidURL) as error:
+        raise DownloadError(
+            f"The proxy settings cannot be used: {error}. Check ALL_PROXY, HTTPS_PROXY and NO_PROXY. "
+            "A proxy's address starts with http://, https://, socks5:// or socks5h://."
+        ) from None
+
+
 def _commit_of(repo: str, revision: str, transfer: Transfer) -> str:
     timeout: Any = httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS)
     failures = count()
@@ -50,7 +63,7 @@ def _commit_of(repo: str, revision: str, transfer: Transfer) -> str:
             return str(
                 hub.HfApi().model_info(repo, revision=None if revision == "main" else revision, timeout=timeout).sha
             )
-        except (httpx2.ConnectError, httpx2.ConnectTimeout):
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
             raise  # this is the first request, so the machine is offline: say so at once
         except httpx2.HTTPError as error:
             transfer.back_off(error, next(failures))

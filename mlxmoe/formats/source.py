@@ -14,7 +14,7 @@ from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import read_json
 from mlxmoe.formats.gguf import reader as gguf
 from mlxmoe.formats.gguf import variants
-from mlxmoe.formats.reference import Reference, snapshot_in
+from mlxmoe.formats.reference import Reference, hub_id, snapshot_in
 from mlxmoe.progress import Progress, Report
 
 Source = str | os.PathLike[str]
@@ -26,6 +26,8 @@ def resolve(source: Source) -> Path | Reference:
         raise OptionError(f"The model must be a Hub id or a path, or a name from `mlxmoe models`, not {source!r}.")
     source = _original(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    if ollama.is_manifest(path):
+        path = ollama.current(path)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         if not os.access(path, os.R_OK):
             raise CheckpointError(f"Cannot read {path}: permission denied.")
@@ -91,7 +93,8 @@ def local_path(source: Source) -> Path | None:
 
 def name_of(source: Source) -> str:
     """The same for every way of writing a path."""
-    return str(path.resolve()) if (path := local_path(source)) else str(_original(source))
+    path = local_path(source)
+    return str(path.resolve()) if path else hub_id(str(_original(source)))
 
 
 def is_on_disk(source: Source) -> bool:
