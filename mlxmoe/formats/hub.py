@@ -175,7 +175,7 @@ def _refusal(reference: Reference, error: errors.HfHubHTTPError) -> str:
         if os.environ.get("HF_TOKEN"):
             remedy = "Put a new one in HF_TOKEN, or unset that"
         else:
-            remedy = "Sign in again with `hf auth login --force`, or out with `hf auth logout`"
+            remedy = "Sign in again with `hf auth login`, or out with `hf auth logout`"
         return f"The Hub refused your token, which has expired or is not valid ({reason}). {remedy}."
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then sign in with `hf auth login`."
