@@ -224,7 +224,7 @@ class Session:
         if path := self._template_file():
             template = files.read_text(path)
         elif "prompt_format" in self.sampling:
-            return self.sampling["prompt_format"] in ("chatml", "glmv")
+            return self.sampling["prompt_format"] in ("chatml", "gemma4", "glmv")
         elif self.model is None:
             return True
         else:

@@ -15,7 +15,7 @@ from huggingface_hub import errors
 from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import CheckpointError, DownloadError
 from mlxmoe.files import write_error
-from mlxmoe.formats import download, folders, headers, huggingface, remote, safetensors, tokenizer
+from mlxmoe.formats import chat_templates, download, folders, headers, huggingface, remote, safetensors, tokenizer
 from mlxmoe.formats.config import adapter_error, read_config, read_json
 from mlxmoe.formats.gguf import variants
 from mlxmoe.formats.reference import Reference
@@ -92,7 +92,8 @@ class _RemoteModel:
         small = [self._files[name] for name in SMALL_FILES if name in self._files]
         if not small:
             raise self._no_model("has no config.json or tokenizer, so it is not a model that mlxmoe can run.")
-        self._each(download.fetch, small[:-1])
+        templates = [self._files[name] for name in chat_templates.named_files(self._files)]
+        self._each(download.fetch, templates + small[:-1])
         self._each(download.fetch, small[-1:])  # config.json is last, so that a snapshot that has it has the others
         self.folder = download.path_of(small[0]).parent
 
@@ -116,8 +117,8 @@ class _RemoteModel:
     def outline(self, weights: Sequence[RemoteFile]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
             paths = {file: Path(temporary, Path(file.name).name) for file in weights}
-            for name in SMALL_FILES:
-                if self.folder and name in self._files:
+            for name in (*SMALL_FILES, chat_templates.NAMED_FOLDER):
+                if self.folder and (self.folder / name).exists():
                     Path(temporary, name).symlink_to(self.folder.absolute() / name)
             self._each(lambda file, transfer: headers.write_stand_in(file, paths[file], transfer), weights)
             try:

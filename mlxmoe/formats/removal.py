@@ -58,7 +58,7 @@ def remove(removal: Removal) -> None:
         for file in removal.files:
             file.unlink(missing_ok=True)
         # What else is there, such as ONNX weights, was fetched by another program.
-        is_empty = all(file.name in hub.SMALL_FILES for file in _snapshot_files(repository))
+        is_empty = all(file.name in hub.SMALL_FILES or file.suffix == ".jinja" for file in _snapshot_files(repository))
         if is_empty and not stores.unfinished_blobs(repository) and not repository.is_symlink():
             shutil.rmtree(repository)
     except OSError as error:

@@ -12,13 +12,14 @@ from jinja2 import TemplateSyntaxError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
+from mlxmoe.formats.chat_templates import own_template
 from mlxmoe.formats.template_limits import LimitReached
 from mlxmoe.options import GenerationOptions
 from mlxmoe.template_file import read_template
 from mlxmoe.text import history
 from mlxmoe.text.call_syntax import markers
 from mlxmoe.text.control_tokens import BREAK, ControlTokens
-from mlxmoe.text.prompt_formats import FORMATS
+from mlxmoe.text.prompt_formats import FORMATS, JinjaFormat, PromptFormat
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
 from mlxmoe.text.reply import ReplyForm
 from mlxmoe.text.template import Message, Messages, Template, said, template_of
@@ -77,12 +78,11 @@ def _template(options: GenerationOptions, tokenizer: TokenizerWrapper) -> Templa
 
 def _named(name: str, tokenizer: TokenizerWrapper) -> Template:
     chosen = FORMATS[name]
-
-    def program(messages: Messages, add_generation_prompt: bool, **arguments: Any) -> str:
-        text, opening = chosen.render(messages, arguments)
-        return text + opening * add_generation_prompt
-
-    template = template_of(tokenizer, f"{name}: {' '.join(chosen.special_tokens)} {chosen.no_thinking}", program)
+    if isinstance(chosen, JinjaFormat):
+        template = template_of(tokenizer, own_template(name))
+    else:
+        written = f"{name}: {' '.join(chosen.special_tokens)} {chosen.no_thinking}"
+        template = template_of(tokenizer, written, chosen.lay_out)
     # Not an error, since some models were tuned on these markers as ordinary text.
     if missing := [token for token in chosen.special_tokens if token not in template.added_tokens]:
         warnings.warn(
@@ -95,25 +95,27 @@ def _named(name: str, tokenizer: TokenizerWrapper) -> Template:
 
 
 def _lay_out(messages: Messages, options: GenerationOptions, template: Template) -> Layout:
-    control, is_named = template.control_tokens, isinstance(options.prompt_format, str)
+    control = template.control_tokens
+    # A format of patterns says itself what it has no place for, so the history is not fitted to it.
+    is_patterns = isinstance(options.prompt_format, str) and isinstance(FORMATS[options.prompt_format], PromptFormat)
     variables = {
         name: control.defuse(value) if name in ("tools", "documents") else value
         for name, value in options.template_args.items()
     }
     last, messages = messages[-1], [_defused(message, template) for message in messages]
     if tools := control.defuse(options.offered_tools):
-        if is_named or template.shows_tools:
+        if is_patterns or template.shows_tools:
             variables["tools"] = tools
         elif template.shows_tools_after_system:
             variables["tools"], messages = tools, history.with_one_opening_system([said("system", ""), *messages])
-        if not (is_named or template.call_syntax):
+        if not (is_patterns or template.call_syntax):
             raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
         if template.call_syntax and "tools" not in variables:
             messages = history.with_tools(messages, tools, template.call_syntax)
     ending = messages.pop() if options.continue_final_message else None
     if ending and ending["content"]:
         messages.append(ending | {"content": ending["content"] + _CUT})
-    render = partial(_render, template=template, variables=variables, is_named=is_named)
+    render = partial(_render, template=template, variables=variables, is_patterns=is_patterns)
     text, settled = render(messages, opens_reply=not (ending and ending["content"]))
     form = reply_form(text, template.reasoning)
     if ending:
@@ -123,11 +125,11 @@ def _lay_out(messages: Messages, options: GenerationOptions, template: Template)
 
 
 def _render(
-    messages: Messages, opens_reply: bool, template: Template, variables: Mapping[str, Any], is_named: bool
+    messages: Messages, opens_reply: bool, template: Template, variables: Mapping[str, Any], is_patterns: bool
 ) -> tuple[str, str]:
     """The first version that the template accepts: with and without the reply's opening."""
     errors, tried = [], None
-    for version in [messages] if is_named or not messages else history.versions(messages, template):
+    for version in [messages] if is_patterns or not messages else history.versions(messages, template):
         if version == tried:
             continue
         for given in _versions_of(variables):

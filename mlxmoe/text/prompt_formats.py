@@ -22,10 +22,10 @@ class PromptFormat:
     no_thinking: str = ""  # follows `opening` when thinking is switched off
     trims_replies: bool = False  # for patterns that put spaces of their own around one
 
-    def render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> tuple[str, str]:
-        """The conversation so far, and the opening of the reply."""
+    def lay_out(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, **arguments: Any) -> str:
+        """The conversation as text. The arguments are those of a chat template."""
         if arguments.get("tools") or any(message.get("tool_calls") for message in messages):
-            raise OptionError("A named prompt_format has no place for tools. Use a Jinja template that has.")
+            raise OptionError("This prompt_format has no place for tools. Use a Jinja template that has.")
         text, waiting = self.start, ""  # system text waits for the user's turn that will hold it
         for message in messages:
             role, content = message["role"], message["content"]
@@ -39,12 +39,24 @@ class PromptFormat:
                 text, waiting = text + (waiting and self.user.format(waiting)), ""
                 text += self.assistant.format(content.strip() if self.trims_replies else content)
             else:
-                raise OptionError(f"A named prompt_format has no place for a {role!r:.40} message. Leave it out.")
-        thinks = arguments.get("enable_thinking") is not False
-        return text + (waiting and self.user.format(waiting)), self.opening + ("" if thinks else self.no_thinking)
+                raise OptionError(f"This prompt_format has no place for a {role!r:.40} message. Leave it out.")
+        if waiting:
+            text += self.user.format(waiting)
+        if add_generation_prompt:
+            thinks = arguments.get("enable_thinking") is not False
+            text += self.opening + ("" if thinks else self.no_thinking)
+        return text
 
 
-FORMATS = {
+@dataclass(frozen=True)
+class JinjaFormat:
+    """A format that has tools and reasoning, and so is a template of the same name in formats/templates."""
+
+    stops: tuple[str, ...]
+    special_tokens: tuple[str, ...]
+
+
+FORMATS: dict[str, PromptFormat | JinjaFormat] = {
     "chatml": PromptFormat(
         system="<|im_start|>system\n{}<|im_end|>\n",
         user="<|im_start|>user\n{}<|im_end|>\n",
@@ -64,12 +76,7 @@ FORMATS = {
         stops=("<end_of_turn>",),
         special_tokens=("<bos>", "<start_of_turn>", "<end_of_turn>"),
     ),
-    "gemma4": PromptFormat(
-        start="<bos>",
-        system="<|turn>system\n{}<turn|>\n",
-        user="<|turn>user\n{}<turn|>\n",
-        assistant="<|turn>model\n{}<turn|>\n",
-        opening="<|turn>model\n<|channel>thought\n<channel|>",
+    "gemma4": JinjaFormat(
         stops=("<turn|>",),
         special_tokens=("<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"),
     ),

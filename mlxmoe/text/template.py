@@ -45,6 +45,11 @@ class Template:
         self.added_tokens = {token.content: number for number, token in self._added.items()}
 
     def render(self, messages: Messages, opens_reply: bool, variables: Mapping[str, Any]) -> str:
+        if self._wants_parts:
+            messages = _with_parts(messages)
+        return self._render(messages, opens_reply, variables)
+
+    def _render(self, messages: Messages, opens_reply: bool, variables: Mapping[str, Any]) -> str:
         with limited_rendering(self.source, len(repr(messages))):
             if self._program:
                 return self._program(messages, add_generation_prompt=opens_reply, **variables)
@@ -52,6 +57,16 @@ class Template:
             return render_jinja_template(
                 [messages], chat_template=self.source, add_generation_prompt=opens_reply, **variables
             )[0][0]
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """True if it shows a message only as a list of parts, as the templates of some multimodal models do."""
+
+        def shows(messages: Messages) -> bool:
+            return "sample_question" in _unless_refused(lambda: self._render(messages, False, {}))
+
+        question = [said("user", "sample_question")]
+        return not shows(question) and shows(_with_parts(question))
 
     def _switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """enable_thinking, under the names that other templates have for it."""
@@ -62,12 +77,7 @@ class Template:
 
     def _attempt(self, messages: Messages, opens_reply: bool = False, **variables: Any) -> str:
         """Nothing, if it refuses them."""
-        try:
-            return self.render(messages, opens_reply, variables)
-        except (LimitReached, TemplateSyntaxError):
-            raise
-        except Exception:  # a template is a program, and can raise anything
-            return ""
+        return _unless_refused(lambda: self.render(messages, opens_reply, variables))
 
     def _sample(self, *messages: Message, **variables: Any) -> str:
         """A question and then these, after a system message if it demands one."""
@@ -151,6 +161,20 @@ class Template:
         if self.shows_calls:
             return syntax_of_sample(self._calls())
         return syntax_mentioned(self.source) or syntax_mentioned("".join(self.added_tokens))
+
+
+def _unless_refused(render: Callable[[], str]) -> str:
+    """The rendered text, or nothing if the template refuses the messages."""
+    try:
+        return render()
+    except (LimitReached, TemplateSyntaxError):
+        raise
+    except Exception:  # a template is a program, and can raise anything
+        return ""
+
+
+def _with_parts(messages: Messages) -> Messages:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 def _without_list_methods(source: str) -> str:

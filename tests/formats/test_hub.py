@@ -210,6 +210,14 @@ def test_tokenizers_and_descriptions_need_no_weights(hub):
     mlxmoe.load(REPO).close()
 
 
+def test_named_templates_are_downloaded(hub):
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("With tools")
+    assert mlxmoe.load_tokenizer(REPO).chat_template["tool_use"] == "With tools"
+    with mlxmoe.load(REPO) as model:
+        assert model.tokenizer.chat_template["tool_use"] == "With tools"
+
+
 UNRUNNABLE = {
     "wombat": config(model_type="wombat"),
     "acme/tiny is a draft head": config(architectures=["LlamaForCausalLMEagle3"]),

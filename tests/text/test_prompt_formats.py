@@ -132,11 +132,11 @@ def test_a_stop_that_is_spelled_out(tmp_path, name, stop):
 
 
 def test_a_stop_that_is_a_token(tmp_path):
-    make_special(write_scripted_model(tmp_path, ["Yes.", "<|eot_id|>", " more."]), ["<|eot_id|>"])
+    make_special(write_scripted_model(tmp_path, ["Yes.", "</answer>", " more."]), ["</answer>"])
     with mlxmoe.load(tmp_path) as model:
-        assert mlxmoe.generate(model, "U") == "Yes.<|eot_id|> more."
-        assert mlxmoe.generate(model, "U", prompt_format="llama3") == "Yes."
-        assert "<|eot_id|>" not in mlxmoe.generate(model, "U", prompt_format="llama3", min_tokens=3, max_tokens=3)
+        assert mlxmoe.generate(model, "U") == "Yes.</answer> more."
+        assert mlxmoe.generate(model, "U", prompt_format="glmv") == "Yes."
+        assert "</answer>" not in mlxmoe.generate(model, "U", prompt_format="glmv", min_tokens=3, max_tokens=3)
 
 
 def test_tools_need_a_template(tokenizer, tmp_path):

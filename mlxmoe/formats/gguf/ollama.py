@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from mlxmoe.formats.chat_templates import own_template
 from mlxmoe.formats.gguf.container import Container
 from mlxmoe.formats.gguf.names import parts_of
 
@@ -52,6 +53,13 @@ def _metadata(stated: dict[str, Any]) -> dict[str, Any]:
         metadata[pre] = DEFAULT_PRE_TOKENIZERS[name]
     if name == "gemma4" and stated.get("tokenizer.ggml.model") == "llama":
         metadata["tokenizer.ggml.model"] = "gemma4"
+        # Ollama lays out Gemma 4's chats in its own code. Anyone else's file without a template is a base model.
+        metadata["tokenizer.chat_template"] = stated.get("tokenizer.chat_template") or _gemma4_template(stated)
     if name in ("gptoss", "gpt-oss"):
         metadata.setdefault(f"{name}.rope.scaling.type", "yarn")
     return metadata
+
+
+def _gemma4_template(stated: dict[str, Any]) -> str:
+    is_small = bool(stated.get("gemma4.embedding_length_per_layer_input"))  # only E2B and E4B have these embeddings
+    return ("{% set is_small_model = true %}\n" if is_small else "") + own_template("gemma4")

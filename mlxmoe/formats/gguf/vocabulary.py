@@ -5,23 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.config import read_json, write_json
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.splitting import SPLITTINGS, Splitting
-from mlxmoe.formats.tokenizer import add_end_of_turn
+from mlxmoe.formats.tokenizer import complete
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MAX_PIECE = 256  # characters; finding a piece's merges takes the square of its length
-
-# A file has room for three end tokens, and often names one. llama.cpp stops at these too.
-END_TOKENS = (
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>",
-    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]", "[e~[",
-)  # fmt: skip
 
 
 def load(metadata: Metadata) -> TokenizerWrapper | None:
@@ -39,9 +33,10 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
     }
     named = {role: tokens[token] for role, token in ids.items() if 0 <= token < len(tokens)}
 
+    is_gemma4 = "gemma4" in (model, file.get("pre", str, ""))
     if model == "llama":
         tokenizer, adds_bos = _sentencepiece(file, tokens, types, named.get("unknown")), True
-    elif "gemma4" in (model, file.get("pre", str, "")):
+    elif is_gemma4:
         tokenizer, adds_bos = _with_word_markers(_merging(file, tokens, byte_fallback=True), has_prefix=False), True
     elif model == "gpt2":
         tokenizer, adds_bos = _byte_level(file, tokens)
@@ -53,9 +48,8 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
         if kind in (UNKNOWN, CONTROL, USER_DEFINED)
     )
     tokenizer.add_tokens(list(added))
-    if file.get("add_bos_token", bool, adds_bos) and "bos" in named:
-        start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos"]]}
-        tokenizer.post_processor = processors.TemplateProcessing("start $A", "start $A $B", [start])
+    # Ollama's and early files of Gemma 4 say false. llama.cpp overrides that too.
+    adds_bos = is_gemma4 or file.get("add_bos_token", bool, adds_bos)
 
     # As transformers' own subclasses do. Passing it as an argument would copy it, which doubles the time.
     wrapped: Any = PreTrainedTokenizerFast.__new__(PreTrainedTokenizerFast)
@@ -67,10 +61,8 @@ def load(metadata: Metadata) -> TokenizerWrapper | None:
     )
     ends = {ids[role] for role in ("eos", "eot", "eom") if role in named}
     ends |= {token for token in file.items("eos_token_ids", int, []) if 0 <= token < len(tokens)}  # Ollama's
-    found = (tokenizer.token_to_id(text) for text in END_TOKENS)
-    ends |= {token for token in found if token is not None and types[token] in (CONTROL, USER_DEFINED)}
     result = TokenizerWrapper(wrapped, eos_token_ids=ends)
-    add_end_of_turn(result)
+    complete(result, adds_bos, is_gpt_oss=metadata.get("general.architecture", str, "") in ("gpt-oss", "gptoss"))
     return result
 
 
