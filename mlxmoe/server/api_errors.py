@@ -18,6 +18,9 @@ ANTHROPIC_TYPES = {
     408: "timeout_error",
     413: "request_too_large",
 }
+# Clients shorten their history when they find their phrase. Claude Code, opencode, LiteLLM and LangChain look for
+# "prompt is too long", some of them in lower case only, and CrewAI for "maximum context length".
+OVERFLOW = "prompt is too long for the model's maximum context length."
 # From the root or the home to the last slash. A folder's name may have spaces, but does not run into the next clause.
 FOLDERS = re.compile(r"(?<![\w.:#/<>~-])~?/(?:[^/\s](?:(?![.,:;'\"] )[^/]){0,254}+(?<!\s)/)+")
 
@@ -36,9 +39,7 @@ class APIError(Exception):
     def for_anthropic(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         kind = "overloaded_error" if self.code == "overloaded" else ANTHROPIC_TYPES.get(self.status, usual)
-        # Agents shorten their history when they see these words.
-        message = f"prompt is too long. {self}" if self.code == "context_length_exceeded" else str(self)
-        return {"type": "error", "error": {"type": kind, "message": message, "code": self.code}}
+        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
 
     def response(self, scope: Scope) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status)
@@ -74,14 +75,16 @@ def api_error_for(error: Exception) -> APIError:
     if not isinstance(error, Error):
         log.error("A request failed unexpectedly.", exc_info=error)
         return APIError(500, "internal_error", f"Unexpected {type(error).__name__}. The server's log has the details.")
+    message = without_folders(str(error))
     if isinstance(error, ContextError):
         status, code = 400, "context_length_exceeded"
+        message = f"{OVERFLOW} {message}"
     elif isinstance(error, OptionError):
         status, code = 400, "invalid_value"
     elif isinstance(error, CapacityError | ClosedError):
         status, code = 503, "unavailable"
     else:
         status, code = 500, "model_error"
-    refusal = APIError(status, code, without_folders(str(error)))
+    refusal = APIError(status, code, message)
     refusal.__cause__ = error
     return refusal

@@ -99,8 +99,9 @@ class ChatJob(ChoicesJob):
         return "".join(self._event({"index": index} | opening) for index in range(self.choices))
 
     def _content(self, delta: Delta) -> Json:
-        # Clients look for reasoning under one name or the other.
-        parts: Json = {"content": delta.text, "reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
+        parts: Json = {"content": delta.text, "reasoning_content": delta.reasoning}
+        if not self.is_streamed:  # vLLM's name too; in a stream, some clients would append both
+            parts["reasoning"] = delta.reasoning
         parts["tool_calls"] = list(map(self._call, delta.calls))
         message = {key: value for key, value in parts.items() if value}
         if not self.is_streamed:

@@ -112,8 +112,8 @@ class Sampling(Body):
     def options(self) -> Json:
         names = Sampling.model_fields.keys() - Body.model_fields.keys()
         options = {name: value for name in names if (value := getattr(self, name)) is not None}
-        # -1 is how some say "off".
-        return options | {name: None for name in ("max_tokens", "top_k") if options.get(name) == -1}
+        # To llama.cpp and vLLM, -1 means no limit, or a random seed.
+        return options | {name: None for name in ("max_tokens", "top_k", "seed") if options.get(name) == -1}
 
 
 class StreamOptions(Strict):

@@ -87,13 +87,21 @@ def test_options_reach_the_engine(server, options):
 
 
 def test_it_samples_unless_told_and_each_choice_differs(server):
-    reply = server.chat(temperature=None, seed=-1, n=3, max_tokens=9, extra_body={"min_tokens": 9})
+    reply = server.chat(temperature=None, seed=2**64 - 1, n=3, max_tokens=9, extra_body={"min_tokens": 9})
     expected = [
         mlxmoe.generate(server.model, "Hi", temperature=0.7, seed=seed, max_tokens=9, min_tokens=9)
         for seed in (2**64 - 1, 0, 1)
     ]
     assert [(choice.index, choice.message.content) for choice in reply.choices] == list(enumerate(expected))
     assert (reply.usage.completion_tokens, reply.usage.prompt_tokens) == (27, server.model.stats().prompt_tokens)
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    def different_replies(seed):
+        replies = [server.chat(temperature=1, seed=seed, max_tokens=9, extra_body={"min_tokens": 9}) for _ in range(3)]
+        return len({reply.choices[0].message.content for reply in replies})
+
+    assert (different_replies(-1), different_replies(-2)) == (3, 1)
 
 
 def test_what_editors_send(server):
@@ -176,6 +184,7 @@ def test_reasoning_and_stops(tmp_path):
         assert [token.token for token in choice.logprobs.content] == pieces
         chunks = list(server.chat(stream=True, stop="deed s"))
         assert (content_of(chunks, "reasoning_content"), content_of(chunks)) == ("Hmm.", "Yés\u2028 in")
+        assert "".join(chunk.model_dump_json() for chunk in chunks).count("Hmm.") == 1
         choice = server.complete(stop=["never", "deed s"], logprobs=0).choices[0]
         assert (choice.text, choice.finish_reason) == ("<think>Hmm.</think>Yés\u2028 in", "stop")
         assert choice.logprobs.text_offset == [0, 7, 11, 19, 23, 30]

@@ -86,6 +86,16 @@ def test_bad_parameters(server, path, changes, code, param):
         assert error_of(server.http.post(path, json=body | {"stream": stream})) == (400, code, param)
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_an_overflow_has_the_words_that_clients_look_for(server, path):
+    (key,) = BODIES[path]
+    long = "猫" * 700
+    error = server.http.post(path, json={key: said(long) if key == "messages" else long}).json()["error"]
+    assert error["message"].startswith("prompt is too long")
+    assert "maximum context length" in error["message"]
+    assert "context of 2,048" in error["message"]
+
+
 def test_malformed_bodies(server):
     for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud83d"}', b'{"top_p": NaN}', b"[" * 100_000):
         assert error_of(server.http.post(TEXT, content=body)) == (400, "invalid_json", None)
