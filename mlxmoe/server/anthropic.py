@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, Field
 from mlxmoe.server.api_errors import APIError, unsupported
 from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
 from mlxmoe.server.body import Items, Json, Strict
+from mlxmoe.server.content import Content, Paragraphs, read_content, read_part, refuse_new_attachment
 from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.job import event, new_id
-from mlxmoe.server.messages import Paragraphs, choose_tools, function_tool, merge_turns, past_call, text_of
+from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
 from mlxmoe.server.parameters import Effort, Format, Sampling, Stops, Variables, thinking
 from mlxmoe.server.served import Served
 
@@ -25,25 +26,17 @@ def _as_part(block: Any) -> Json:
         case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             return past_call(call_id, name, arguments)
         case {"type": "tool_result", "tool_use_id": str(call_id)}:
-            content = "\n\n".join(_text_in(each) for each in _as_blocks(block.get("content") or ""))
-            content = f"Error: {content}" if block.get("is_error") else content  # templates have no flag for it
-            return {"role": "tool", "tool_call_id": call_id, "content": content}
+            text = read_content(block.get("content") or "").text
+            text = f"Error: {text}" if block.get("is_error") else text  # templates have no flag for it
+            return {"role": "tool", "tool_call_id": call_id, "content": text}
         case {"type": "thinking", "thinking": str(text)}:
             return {"reasoning_content": text}
         case {"type": "redacted_thinking"}:  # only Anthropic's models can read it
             return {}
         case {"type": "tool_use" | "tool_result" | "thinking" as kind}:
             raise ValueError(f"this {kind} block lacks a field, or has one of the wrong type")
-    return {"content": _text_in(block)}
-
-
-def _text_in(block: Any) -> str:
-    match block:
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return "\n\n".join([*(block[key] for key in ("title", "context") if isinstance(block.get(key), str)), text])
-        case {"type": "tool_reference", "tool_name": str(name)}:  # all tools are in the prompt from the start
-            return name
-    return text_of(block)
+    content = read_part(block)
+    return {"content": content.text, "unreadable": content.unreadable}
 
 
 def _as_blocks(content: Any) -> list[Any]:
@@ -55,6 +48,13 @@ def _as_blocks(content: Any) -> list[Any]:
 class Message(Strict):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[Annotated[Json, BeforeValidator(_as_part)]], BeforeValidator(_as_blocks)]
+
+    def speaker(self) -> str:
+        """The message's role, or "tool" if it has a result. Claude Code puts a PDF that it read beside the result."""
+        return "tool" if any(part.get("role") == "tool" for part in self.content) else self.role
+
+    def unreadable(self) -> str:
+        return next((part["unreadable"] for part in self.content if part.get("unreadable")), "")
 
 
 class Tool(Strict):
@@ -95,7 +95,7 @@ class MessagesParameters(Sampling):
     }
 
     messages: Items[Message] = Field(min_length=1)
-    system: Paragraphs = ""
+    system: Paragraphs = Content()
     stop_sequences: Stops = Field([])
     tools: Items[Tool] = Field([])
     tool_choice: ToolChoice = ToolChoice()
@@ -106,8 +106,8 @@ class MessagesParameters(Sampling):
     chat_template_kwargs: Variables = Field({})
 
     def parts(self) -> Iterator[Json]:
-        if self.system:
-            yield {"role": "system", "content": self.system}
+        if self.system.text:
+            yield {"role": "system", "content": self.system.text}
         for message in self.messages:
             yield from ({"role": message.role} | part for part in message.content)
 
@@ -129,6 +129,7 @@ class MessagesParameters(Sampling):
 class MessagesJob(BlocksJob):
     def __init__(self, body: bytes) -> None:
         asked = MessagesParameters.parse(body)
+        refuse_new_attachment("messages", [(each.speaker(), each.unreadable()) for each in asked.messages])
         messages = merge_turns(asked.parts())
         last = messages[-1] if messages else {}
         is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last

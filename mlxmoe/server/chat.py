@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 from mlxmoe.server.api_errors import invalid, unsupported
 from mlxmoe.server.body import Items, Json, Strict
 from mlxmoe.server.completions import ChoicesJob
+from mlxmoe.server.content import refuse_new_attachment
 from mlxmoe.server.delta import Delta
 from mlxmoe.server.job import new_call_id
 from mlxmoe.server.messages import Message, choose_tools, conversation
@@ -91,6 +92,7 @@ class ChatJob(ChoicesJob):
 
     def __init__(self, body: bytes) -> None:
         asked = ChatParameters.parse(body)
+        refuse_new_attachment("messages", [(each.role, each.unreadable()) for each in asked.messages])
         super().__init__(asked, [conversation([message.plain() for message in asked.messages])])
         self._has_logprobs = asked.logprobs
 

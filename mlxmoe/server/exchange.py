@@ -20,7 +20,7 @@ from mlxmoe.sizes import format_size
 if TYPE_CHECKING:
     from mlxmoe.server.service import Service
 
-MAX_BODY_BYTES = 8_000_000
+MAX_BODY_BYTES = 50_000_000  # a history has every image that an agent has read
 BODY_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
 MOST_UNSENT = 64  # deltas; with this many, the choices wait for the client to read

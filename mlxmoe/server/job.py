@@ -7,17 +7,25 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from pydantic_core import to_json
+
 from mlxmoe.server.api_errors import APIError
 from mlxmoe.server.body import Body, Json
 from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.served import Served
+from mlxmoe.sizes import format_size
 from mlxmoe.text.prompts import PromptLike
+
+MAX_TEXT_BYTES = 8_000_000  # of what is left of a request without its images and files
 
 
 class Job(ABC):
     """A subclass is made from a request's body, which it checks without the model."""
 
     def __init__(self, asked: Body, prompts: Sequence[PromptLike], options: Json, n: int = 1) -> None:
+        if len(to_json([prompts, options])) > MAX_TEXT_BYTES:
+            limit = format_size(MAX_TEXT_BYTES)
+            raise APIError(413, "request_too_large", f"The request has over {limit} of text. Shorten the prompt.")
         self.model_name, self.is_streamed = asked.model, asked.stream
         self.prompts, self.options, self.n = prompts, options, n
         self.choices = len(prompts) * n

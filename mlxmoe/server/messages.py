@@ -1,37 +1,15 @@
 """OpenAI's chat messages and tools, which the engine takes. The other protocols translate theirs into these."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
 from mlxmoe.server.api_errors import invalid
 from mlxmoe.server.body import Items, Json, Strict
-
-# Claude Code starts its system prompt with this line, and changes it in each request. No prefix would ever match.
-BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-
-
-def text_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    text = part.get("refusal" if kind == "refusal" else "text") if kind in TEXT_PARTS else None
-    if not isinstance(text, str):
-        raise ValueError(f"this model reads only parts that have text, unlike one of the type {kind!r:.40}")
-    return BILLING_HEADER.sub("", text) if text.startswith("x-anthropic") else text
-
-
-def joined(between: str) -> BeforeValidator:
-    """For a content that is text, or a list of parts."""
-    return BeforeValidator(
-        lambda given: between.join(filter(None, map(text_of, given))) if isinstance(given, list) else given
-    )
-
-
-Paragraphs = Annotated[str, joined("\n\n")]
+from mlxmoe.server.content import BILLING_HEADER, RunningText
 
 
 class Function(Strict):
@@ -47,7 +25,7 @@ class PastCall(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, joined("")] = None
+    content: RunningText | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -61,10 +39,14 @@ class Message(Strict):
             raise ValueError(f"a {self.role} message needs a content")
         return self
 
+    def unreadable(self) -> str:
+        return self.content.unreadable if self.content else ""
+
     def plain(self) -> Json:
         extras = self.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True)
         extras["reasoning_content"] = self.reasoning_content or self.reasoning
-        return {"role": self.role, "content": self.content or ""} | {key: it for key, it in extras.items() if it}
+        text = self.content.text if self.content else ""
+        return {"role": self.role, "content": text} | {key: it for key, it in extras.items() if it}
 
 
 def past_call(call_id: str | None, name: str, arguments: Any) -> Json:

@@ -4,15 +4,16 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from mlxmoe.server.api_errors import APIError, invalid, unsupported
 from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
 from mlxmoe.server.body import Items, Json, Strict, warn_once
+from mlxmoe.server.content import Content, Paragraphs, note_for, refuse_new_attachment
 from mlxmoe.server.job import new_id
-from mlxmoe.server.messages import Paragraphs, choose_tools, function_tool, merge_turns, past_call
+from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
 from mlxmoe.server.parameters import Effort, Format, Sampling, Variables, in_range_of, thinking
 
 STORES_NOTHING = "this server stores nothing; send the whole history as the input"
@@ -68,19 +69,36 @@ class Item(Strict):
     namespace: str | None = None
     arguments: str = "{}"
     input: str = ""
-    output: Paragraphs = ""
+    output: Paragraphs = Content()
     tools: Items[Tool] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _noted_if_foreign(cls, given: Any) -> Any:
+        """A history that began at OpenAI may have the items of its own tools, such as a web_search_call."""
+        kind = given.get("type") if isinstance(given, dict) else None
+        known = get_args(cls.model_fields["type"].annotation)
+        if not isinstance(kind, str) or kind in known or kind == "item_reference":
+            return given
+        return {"role": "assistant", "content": note_for(given).text}
+
+    def speaker(self) -> str:
+        return "tool" if self.type.endswith("_output") else self.role or "assistant"
+
+    def unreadable(self) -> str:
+        return self.content.unreadable if self.content else ""
 
     def as_part(self) -> Json:
         if self.type == "reasoning":
-            return {"role": "assistant", "reasoning_content": self.content or self.summary}
+            texts = [each.text for each in (self.content, self.summary) if each and each.text]
+            return {"role": "assistant", "reasoning_content": texts[0] if texts else ""}
         if self.type.endswith("_output"):
-            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output}
+            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output.text}
         if self.type.endswith("_call") and self.name:
             arguments = self.arguments if self.type == "function_call" else json.dumps({"input": self.input})
             return past_call(self.call_id, _full_name(self.namespace, self.name), arguments)
-        if self.type == "message" and self.role and self.content is not None:
-            return {"role": self.role, "content": self.content}
+        if self.type == "message" and self.role and self.content:
+            return {"role": self.role, "content": self.content.text}
         raise invalid("input", f"a message needs a role and a content, and a call a name; {STORES_NOTHING}")
 
 
@@ -151,6 +169,7 @@ class ResponsesParameters(Sampling):
 class ResponsesJob(BlocksJob):
     def __init__(self, body: bytes) -> None:
         asked = ResponsesParameters.parse(body)
+        refuse_new_attachment("input", [(item.speaker(), item.unreadable()) for item in asked.input])
         super().__init__(asked, merge_turns(asked.parts()), asked.options())
         self._tools = {_full_name(namespace, it.name): (namespace, it) for namespace, it in asked.callable_tools()}
         self._numbers = count()

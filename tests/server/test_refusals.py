@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from mlxmoe.server import body as bodies
-from mlxmoe.server import exchange
+from mlxmoe.server import exchange, job
 from mlxmoe.server.anthropic import MessagesParameters
 from mlxmoe.server.api_errors import APIError, without_folders
 from mlxmoe.server.chat import ChatParameters
@@ -123,6 +123,8 @@ def test_the_body_has_limits(server, monkeypatch):
     half = b" " * (exchange.MAX_BODY_BYTES // 2 + 1)
     for body in (half * 2, iter([half, half])):  # with and without a stated length
         assert error_of(server.http.post(CHAT, content=body)) == (413, "request_too_large", None)
+    text = "a" * job.MAX_TEXT_BYTES
+    assert error_of(server.http.post(CHAT, json={"messages": said(text)})) == (413, "request_too_large", None)
     monkeypatch.setattr(exchange, "BODY_SECONDS", 0.01)
     with server.connect({}, length=99) as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
@@ -142,7 +144,7 @@ def test_a_model_that_fails(folder):
         assert (health.status_code, "not a number" in health.json()["error"]["message"]) == (503, True)
 
 
-@pytest.mark.parametrize("count", [bodies.MAX_OBJECTS // 4, exchange.MAX_BODY_BYTES // 11], ids=["parsed", "counted"])
+@pytest.mark.parametrize("count", [bodies.MAX_OBJECTS // 4, job.MAX_TEXT_BYTES // 11], ids=["parsed", "counted"])
 @pytest.mark.parametrize("item", [b"1,1,1,1,1,", b"[],[],[], ", b'{"a":{}}, ', b'"ab","cd",'])
 def test_a_malformed_body_costs_little_memory(item, count):
     body = b'{"messages":[' + item * count + b"1]}"
@@ -158,7 +160,7 @@ def test_a_malformed_body_costs_little_memory(item, count):
 
 def test_what_strings_hold_is_not_counted_as_values():
     text = '\\",[{' * bodies.MAX_OBJECTS + "\\"
-    assert ChatParameters.parse(json.dumps({"messages": said(text) * 2}).encode()).messages[1].content == text
+    assert ChatParameters.parse(json.dumps({"messages": said(text) * 2}).encode()).messages[1].content.text == text
 
 
 def test_folders_are_taken_out_of_messages():
