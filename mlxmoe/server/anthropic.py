@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
+import json
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,8 +17,14 @@ from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, pas
 from mlxmoe.server.parameters import Effort, Format, Sampling, Stops, Variables, thinking
 from mlxmoe.server.served import Served
 
-# For each kind of block, the type of its deltas and their field.
-DELTAS = {"reasoning": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
+# For each kind of piece, the type of its deltas and their field.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "signature": ("signature_delta", "signature"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+EMPTY_FIELDS: Json = {"text": "", "thinking": "", "signature": "", "input": {}}  # with which a streamed block starts
 
 
 def _as_part(block: Any) -> Json:
@@ -135,10 +142,11 @@ class MessagesJob(BlocksJob):
         is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last
         super().__init__(asked, messages, asked.options() | {"continue_final_message": is_prefilled})
         self._id = new_id("msg_")
+        self._schemas = {tool.name: tool.input_schema or {} for tool in asked.tools}
 
     def _whole(self) -> Json:
         heading = {"id": self._id, "type": "message", "role": "assistant", "model": self.model_name}
-        return heading | {"content": list(map(_content, self.blocks)), **self._stop(), "usage": self._usage()}
+        return heading | {"content": list(map(self._content, self.blocks)), **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
         if not (ending := self.ending):
@@ -146,7 +154,7 @@ class MessagesJob(BlocksJob):
         if ending.reason == "length":
             has_had_all = ending.stats.generated_tokens == self.options.get("max_tokens")
             reason = "max_tokens" if has_had_all else "model_context_window_exceeded"
-        elif ending.reason == "tool_calls":
+        elif any(self._content(block)["type"] == "tool_use" for block in self.blocks):
             reason = "tool_use"
         else:
             reason = "stop_sequence" if ending.stop_string else "end_turn"
@@ -166,16 +174,51 @@ class MessagesJob(BlocksJob):
     def opening(self) -> str:
         return event({"type": "message_start", "message": self._whole()})
 
+    def _content(self, block: Block) -> Json:
+        if block.kind == "reasoning":  # the signature proves nothing, but clients send back only thinking that has one
+            return {"type": "thinking", "thinking": block.text, "signature": block.id}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        arguments = arguments_of(block)
+        if arguments is None and not self._can_fail(block):
+            return {"type": "text", "text": f"The call to {block.name} has invalid arguments: {block.text}"}
+        arguments = {"invalid_arguments": block.text} if arguments is None else arguments
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+    def _can_fail(self, call: Block) -> bool:
+        """Whether the tool's schema rules out an input of only `invalid_arguments`, so that the client reports it.
+
+        An input is always an object here. Any other tool would run with it, as if it had been given no arguments.
+        """
+        schema = self._schemas.get(call.name)
+        return schema is None or bool(schema.get("required")) or schema.get("additionalProperties") is False
+
+    # Clients make valid JSON of whatever part of an input they get, so it is sent only once it is whole. Until then,
+    # empty pieces show that the call is growing.
+
     def _opened(self, block: Block) -> list[Json]:
-        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
-        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+        if block.kind == "call" and not self._can_fail(block):  # it may yet become text
+            return []
+        return [_start(block, self._content(block))]
 
     def _grown(self, block: Block, piece: str) -> list[Json]:
-        return [_delta(block, *DELTAS[block.kind], piece)]
+        if block.kind == "call":
+            return [_delta(block, "call", "")] if self._can_fail(block) else []
+        return [_delta(block, block.kind, piece)]
 
     def _closed(self, block: Block) -> list[Json]:
-        signed = [_delta(block, "signature", "signature", block.id)] if block.kind == "reasoning" else []
-        return [*signed, {"type": "content_block_stop", "index": block.index}]
+        events = []
+        if block.kind == "reasoning":
+            events.append(_delta(block, "signature", block.id))
+        elif block.kind == "call":
+            content = self._content(block)
+            if not self._can_fail(block):
+                events.append(_start(block, content))
+            if content["type"] == "text":
+                events.append(_delta(block, "text", content["text"]))
+            else:
+                events.append(_delta(block, "call", json.dumps(content["input"])))
+        return [*events, {"type": "content_block_stop", "index": block.index}]
 
     def keep_alive(self) -> str:
         return event({"type": "ping"})
@@ -188,16 +231,14 @@ class MessagesJob(BlocksJob):
         return event(error.for_anthropic())
 
 
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_of(block)}
-    if block.kind == "reasoning":  # the signature proves nothing, but clients send back only thinking that has one
-        return {"type": "thinking", "thinking": block.text, "signature": block.id}
-    return {"type": "text", "text": block.text}
+def _start(block: Block, content: Json) -> Json:
+    empty = {key: value for key, value in EMPTY_FIELDS.items() if key in content}
+    return {"type": "content_block_start", "index": block.index, "content_block": content | empty}
 
 
-def _delta(block: Block, kind: str, key: str, piece: str) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: piece}}
+def _delta(block: Block, kind: str, piece: str) -> Json:
+    name, key = DELTAS[kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": name, key: piece}}
 
 
 class CountJob(MessagesJob):

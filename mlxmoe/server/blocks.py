@@ -1,11 +1,10 @@
 """Cuts a reply into blocks of reasoning, text and calls, as the Responses and Messages APIs both want it."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
-
-from pydantic_core import from_json
 
 from mlxmoe.server.body import Body, Json
 from mlxmoe.server.delta import Delta, Ending
@@ -95,10 +94,14 @@ class BlocksJob(Job):
             yield from self._closed(self.blocks[-1])
 
 
-def arguments_of(block: Block) -> Json:
-    """As much of them as was written, if the call was cut short."""
+def arguments_of(block: Block) -> Json | None:
+    """A call's arguments, or None if the call went wrong or was cut short."""
     try:
-        arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
+        arguments = json.loads(block.text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")

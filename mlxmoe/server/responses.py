@@ -286,7 +286,7 @@ def _part(block: Block) -> Json:
 
 def _free_text(block: Block) -> str:
     """If the model did not write the argument, the tool gets what it did write, and can say what is wrong."""
-    text = arguments_of(block).get("input")
+    text = (arguments_of(block) or {}).get("input")
     return text if isinstance(text, str) else block.text
 
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 import mlxmoe
 from mlxmoe.server import exchange
 from mlxmoe.server.access import Access
-from tests.support.agent_model import CALLS, DONE, HISTORY, RESULT, SCHEMAS
+from tests.support.agent_model import CALLS, DONE, HISTORY, RESULT, SCHEMAS, write_agent
 from tests.support.serving import MESSAGES, events_in, said, serving, until
 
 TOOLS = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
@@ -131,3 +131,27 @@ def test_why_a_reply_stopped(agent, streams):
     assert (reply.stop_reason, reply.stop_sequence, reply.content[-1].text) == ("stop_sequence", "e se", "Let m")
     reply = ask(agent, streams, tools=TOOLS, max_tokens=7)
     assert (reply.stop_reason, reply.content[-1].name) == ("max_tokens", "add")
+
+
+MALFORMED = ['<tool_call>{"name": "delete", "arguments": {"path": "build", ', '"only": ', "*.tmp}}</tool_call>"]
+
+
+@either_way
+@pytest.mark.parametrize(("max_tokens", "written"), [(9, '{"path": "build", "only": *.tmp}}'), (1, '{"path": "build"')])
+def test_a_malformed_call_is_never_a_valid_input(tmp_path, streams, max_tokens, written):
+    def reply_for(schema):
+        return ask(server, streams, tools=[{"name": "delete", "input_schema": schema}], max_tokens=max_tokens)
+
+    with serving(write_agent(tmp_path, MALFORMED)) as server:
+        for schema in ({"type": "object", "required": ["path"]}, {"type": "object", "additionalProperties": False}):
+            (call,) = reply_for(schema).content
+            assert call.input == {"invalid_arguments": written}
+        reply = reply_for({"type": "object"})  # which any input fits
+        assert [block.text for block in reply.content] == [f"The call to delete has invalid arguments: {written}"]
+        assert reply.stop_reason == ("max_tokens" if max_tokens == 1 else "end_turn")
+
+
+def test_a_long_call_keeps_its_stream_busy(agent):
+    events = events_in(agent.http.post(MESSAGES, json=ASKED | GREEDY | {"tools": TOOLS, "stream": True}))
+    *waiting, whole = [each["delta"]["partial_json"] for each in events if each.get("index") == 2 and "delta" in each]
+    assert (set(waiting), whole) == ({""}, '{"n": 12}')
