@@ -56,7 +56,11 @@ def make_app(service: Service, access: Access) -> Starlette:
         )
 
     async def model(request: Request) -> Response:
-        return JSONResponse(described(await host.catalog.find(request.path_params["name"]), request))
+        try:
+            offer = await host.catalog.find(request.path_params["name"])
+        except APIError as refusal:
+            return refusal.response(request.scope)
+        return JSONResponse(described(offer, request))
 
     async def health(request: Request) -> Response:
         if not (fault := host.fault()):

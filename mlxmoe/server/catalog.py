@@ -1,16 +1,18 @@
 """The models that a request may name."""
 
 import asyncio
-import math
-import time
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import mlxmoe
-from mlxmoe.server.api_errors import without_folders
+from mlxmoe.errors import CheckpointError
+from mlxmoe.formats import library
+from mlxmoe.server.api_errors import APIError, without_folders
 from mlxmoe.server.body import Json
 
-FRESH_SECONDS = 60  # a scan reads every model's headers, so a name that is unknown starts one at most this often
 # These describe one model, so the others do without them.
 OF_THE_DEFAULT_ONLY = {"bits", "expert_bits", "routers", "head_density", "neuron_density"}
 
@@ -26,28 +28,61 @@ class Offer:
 class Catalog:
     def __init__(self, default: Offer, has_others: bool = False) -> None:
         self.default, self._has_others = default, has_others
-        self._offers = {default.name: default}
-        self._scanned_at = -math.inf
+        self._listed = {default.name: default}  # as clients last saw them
         self._scanning = asyncio.Lock()
 
-    async def offers(self, oldest: float = 0) -> dict[str, Offer]:
-        """By name, as they were at most `oldest` seconds ago."""
-        asked_at = time.monotonic()
-        async with self._scanning:
-            if self._has_others and self._scanned_at < asked_at - oldest:
-                self._offers, self._scanned_at = await asyncio.to_thread(self._scan), time.monotonic()
-        return self._offers
+    async def offers(self) -> dict[str, Offer]:
+        """The models by name, as they are now."""
+        if self._has_others:
+            async with self._scanning:
+                self._listed = await asyncio.to_thread(self._scan)
+        return self._listed
 
     async def find(self, name: str) -> Offer:
         """A name is only ever looked up, so no client can have a path opened or a model downloaded."""
-        offers = self._offers if name in self._offers or not name else await self.offers(FRESH_SECONDS)
-        return offers.get(name, self.default)
+        if not self._has_others or not name:
+            return self.default
+        if name in self._listed:
+            return self._listed[name]
+        async with self._scanning:
+            return await asyncio.to_thread(self._look_up, name)
 
     def _scan(self) -> dict[str, Offer]:
-        options = {name: value for name, value in self.default.options.items() if name not in OF_THE_DEFAULT_ONLY}
         offers = {self.default.name: self.default}
         for found in mlxmoe.list_models():
-            name = without_folders(found.name)
-            if found.source != self.default.source:
-                offers.setdefault(name, Offer(name, found.source, options))
+            offer = self._offer_of(found.name, found.source)
+            offers.setdefault(offer.name, offer)
         return offers
+
+    def _look_up(self, name: str) -> Offer:
+        """Finds a model as the command line does. It lists folders, and reads the headers only of those that match."""
+        may_mean_default = name.casefold() in self.default.name.casefold()
+        try:
+            entry = library.find(name)
+        except CheckpointError as error:  # several have it in their names
+            if may_mean_default:
+                return self.default
+            raise APIError(404, "model_not_found", without_folders(str(error)), "model") from None
+        if entry is None:
+            return self.default
+        is_whole_name = f"/{entry.name}".removesuffix(":latest").endswith(f"/{name}".removesuffix(":latest"))
+        problem = library.problem_of(entry)
+        if not is_whole_name and (may_mean_default or problem):
+            return self.default
+        if problem:
+            raise APIError(404, "model_not_found", without_folders(f"{entry.name} cannot be run. {problem}"), "model")
+        return self._offer_of(entry.name, entry.source)
+
+    def _offer_of(self, name: str, source: str) -> Offer:
+        if source in (self.default.source, self._default_listed_source):
+            return self.default
+        options = {key: value for key, value in self.default.options.items() if key not in OF_THE_DEFAULT_ONLY}
+        return Offer(without_folders(name), source, options)
+
+    @cached_property
+    def _default_listed_source(self) -> str | None:
+        """The default model may have been given by a part of its name."""
+        with suppress(CheckpointError):
+            entry = None if os.path.exists(self.default.source) else library.find(self.default.source)  # noqa: PTH110
+            return entry.source if entry else None
+        return None

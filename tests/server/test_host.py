@@ -21,10 +21,14 @@ def other(hub, tmp_path, monkeypatch):
     """The only model on this machine's disk. Any download would go to `hub`."""
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
-    repository = Path(constants.HF_HUB_CACHE, "models--owner--other")
+    return downloaded("other")
+
+
+def downloaded(name):
+    repository = Path(constants.HF_HUB_CACHE, f"models--owner--{name}")
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text("a" * 40)
-    return write_scripted_model(repository / "snapshots" / ("a" * 40), ["I am the other."])
+    return write_scripted_model(repository / "snapshots" / ("a" * 40), [f"I am the {name}."])
 
 
 @pytest.fixture
@@ -45,13 +49,38 @@ def test_a_request_may_name_a_model_on_disk(olmoe, other, hub, loads):
         assert (reply.model, reply.choices[0].message.content) == ("owner/other", "I am the other.")
         with pytest.raises(mlxmoe.Error, match="closed"):
             mlxmoe.generate(first, "Hi")
-        for name in ("owner/absent", str(other), "other"):
+        for name in ("owner/absent", str(other), "owner/oth"):
             reply = server.chat(model=name, max_tokens=5)
             assert (reply.model, reply.choices[0].message.content) == ("tiny", expected)
         shutil.rmtree(other)
         with pytest.raises(openai.NotFoundError, match="no longer on disk"):
             server.chat(model="owner/other")
     assert (loads, hub.downloads) == ([str(olmoe), "owner/other", str(olmoe)], [])
+
+
+def test_a_name_or_a_unique_part_finds_a_model_however_new(olmoe, other):
+    def answered_by(name):
+        return server.chat(model=name, max_tokens=1).model
+
+    with serving(olmoe, models=True) as server:
+        assert (len(server.client.models.list().data), answered_by("owner/Tiny-Moth")) == (2, "tiny")
+        downloaded("Tiny-Moth")
+        for name in ("owner/Tiny-Moth", "Tiny-Moth", "moth"):
+            assert server.chat(model=name).choices[0].message.content == "I am the Tiny-Moth."
+        assert [answered_by(name) for name in ("other", "tin", "tiny")] == ["owner/other", "tiny", "tiny"]
+        for ask in (answered_by, server.client.models.retrieve):
+            with pytest.raises(openai.NotFoundError, match="oth matches 2 models"):
+                ask("oth")
+        (downloaded("broken") / "config.json").write_text('{"model_type": "unheard-of"}')
+        with pytest.raises(openai.NotFoundError, match="owner/broken cannot be run"):
+            answered_by("owner/broken")
+        assert answered_by("brok") == "tiny"
+
+
+def test_the_default_model_is_not_loaded_again_under_its_whole_name(other, loads):
+    with serving("oth", models=True) as server:
+        assert server.chat(model="owner/other").model == "tiny"
+    assert loads == ["oth"]
 
 
 def test_without_the_flag_it_may_not(olmoe, other):
