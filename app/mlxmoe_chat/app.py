@@ -22,6 +22,7 @@ from mlxmoe_chat import clipboard, commands
 from mlxmoe_chat.chats import Chat
 from mlxmoe_chat.events import Answered, Cleared, Event, History, Notice, Selected, Unsent
 from mlxmoe_chat.readings import Meter
+from mlxmoe_chat.screens.confirm import Confirm
 from mlxmoe_chat.session import Session
 from mlxmoe_chat.settings import Settings
 from mlxmoe_chat.widgets.editor import Editor
@@ -281,6 +282,26 @@ class ChatApp(App[None]):
             self.copy_to_clipboard(selected)
         else:
             self.notify("Ctrl+Q quits.")
+
+    async def action_quit(self) -> None:
+        self.quit_if_saved()
+
+    def quit_if_saved(self) -> None:
+        """Quit, but ask first if a chat still cannot be saved."""
+
+        def decided(is_sure: bool | None) -> None:
+            if is_sure:
+                self.exit()
+
+        unsaved = self.session.saver.retry()
+        if not unsaved:
+            self.exit()
+        elif not isinstance(self.screen, Confirm):
+            titles = ", ".join(repr(chat.title) for chat in unsaved)
+            advice = "To keep them, answer No, and free some space or /export the open chat to another disk."
+            self.push_screen(
+                Confirm(f"The latest messages of {titles} cannot be saved. {advice} Quit anyway?"), decided
+            )
 
     def copy_to_clipboard(self, text: str) -> None:
         clipboard.copy(self, text)

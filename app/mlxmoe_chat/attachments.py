@@ -21,6 +21,8 @@ GENERATED = ("node_modules", "__pycache__", "site-packages")
 @dataclass
 class Attachment:
     blocks: list[str] = field(default_factory=list)  # for each file, its name and its fenced text
+    names: list[str] = field(default_factory=list)  # of the same files
+    ignored: list[str] = field(default_factory=list)  # names of the files and folders that git ignores
     skipped: list[str] = field(default_factory=list)  # names of those that are not text, or too large
 
 
@@ -34,14 +36,19 @@ def attach(typed: str) -> Attachment:
         pattern = path.parts[len(folder.parts) :]
         pattern += ("*",) * (pattern[-1] == "**")
     else:
-        return Attachment([_block(path.name, files.read_text(path))])
+        return Attachment([_block(path.name, files.read_text(path))], [path.name])
 
-    found = sorted(set(islice(_Search(path).matches(folder, pattern), MOST_FILES + 1)))
+    def name_of(file: Path) -> str:
+        return str(file.relative_to(folder.parent) if file.is_absolute() else file)
+
+    search = _Search(path, folder)
+    found = sorted(set(islice(search.matches(folder, pattern), MOST_FILES + 1)))
     if len(found) > MOST_FILES:
         raise mlxmoe.Error(f"{path} has over {MOST_FILES} files. Name fewer, with a pattern such as src/*.py.")
-    attachment, size = Attachment(), 0
+    attachment = Attachment(ignored=[name_of(each) for each in sorted(search.ignored)])
+    size = 0
     for each in found:
-        name = str(each.relative_to(folder.parent) if each.is_absolute() else each)
+        name = name_of(each)
         try:
             text = files.read_text(each)
         except mlxmoe.Error:
@@ -50,8 +57,12 @@ def attach(typed: str) -> Attachment:
         if (size := size + each.stat().st_size) > files.MAX_TEXT_BYTES:
             raise mlxmoe.Error(f"{path} has over {decimal(files.MAX_TEXT_BYTES)} of text. Name fewer files.")
         attachment.blocks.append(_block(name, text))
+        attachment.names.append(name)
     if not attachment.blocks:
-        raise mlxmoe.Error(f"There is no text file {'in' if folder == path else 'that matches'} {path}.")
+        message = f"There is no text file {'in' if folder == path else 'that matches'} {path}"
+        if attachment.ignored:
+            message += f", but for what git ignores, such as {attachment.ignored[0]}. Name that to read it anyway"
+        raise mlxmoe.Error(f"{message}.")
     return attachment
 
 
@@ -66,10 +77,15 @@ def _block(name: str, text: str) -> str:
 
 
 class _Search:
-    """As `glob`, which cannot be stopped, and would look through every package that a project has installed."""
+    """As `glob`, which cannot be stopped, and would look through what git ignores and every installed package."""
 
-    def __init__(self, wanted: Path) -> None:
-        self._wanted, self._seen = wanted, 0
+    def __init__(self, wanted: Path, folder: Path) -> None:
+        from mlxmoe_chat.git_ignore import GitIgnore  # slow to import, and the window's start should not wait
+
+        self._wanted = wanted
+        self._seen = 0
+        self._git = GitIgnore(folder)
+        self.ignored: set[Path] = set()
 
     def matches(self, folder: Path, pattern: tuple[str, ...]) -> Iterator[Path]:
         first, rest = pattern[0], pattern[1:]
@@ -80,10 +96,18 @@ class _Search:
             if self._seen > MOST_NAMES:
                 raise mlxmoe.Error(f"There are too many files to search for {self._wanted}. Name a smaller folder.")
             if first == "**":
-                if entry.is_dir(follow_symlinks=False) and entry.name not in GENERATED:
+                is_searched = entry.is_dir(follow_symlinks=False) and entry.name not in GENERATED
+                if is_searched and self._is_kept(entry):
                     yield from self.matches(folder / entry.name, pattern)
-            elif fnmatchcase(entry.name, first) and bool(rest) == _is_folder(entry):
+            elif fnmatchcase(entry.name, first) and bool(rest) == _is_folder(entry) and self._is_kept(entry):
                 yield from self.matches(folder / entry.name, rest) if rest else [folder / entry.name]
+
+    def _is_kept(self, entry: os.DirEntry[str]) -> bool:
+        """False for what git ignores, which is noted."""
+        path = Path(entry.path)
+        if self._git.ignores(path, entry.is_dir(follow_symlinks=False)):
+            self.ignored.add(path)
+        return path not in self.ignored
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

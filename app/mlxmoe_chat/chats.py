@@ -110,18 +110,18 @@ class Chat:
                 family.add(message.id)
         self.messages = _branch_to(max(family), self.tree)
 
-    def save(self) -> bool:
-        """Returns whether it had to go on under a new id, because something else has changed its file."""
+    def save(self) -> None:
+        """If something else has changed its file, it goes on under a new id."""
         try:
             with _locked_folder():
-                has_forked = self._was_changed_elsewhere()
-                self.id = _new_id() if has_forked else self.id
+                if self._was_changed_elsewhere():
+                    self.id = _new_id()
                 self.updated = datetime.now().astimezone().isoformat()
-                files.write_atomically(self.path, data := self._as_json())
+                data = self._as_json()
+                files.write_atomically(self.path, data)
                 self.on_disk = data
         except OSError as error:
             raise mlxmoe.Error(f"The chat is not saved: cannot write {self.path}: {error.strerror}.") from None
-        return has_forked
 
     def delete(self) -> None:
         if self.on_disk is None:
@@ -166,10 +166,13 @@ def _branch_to(last: int | None, tree: list[Message]) -> list[Message]:
 
 @contextmanager
 def _locked_folder() -> Iterator[None]:
+    """Every writer holds this lock, so a temporary file that is found under it is a killed writer's, and is removed."""
     files.chats_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
     lock = os.open(files.chats_folder(), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        for leftover in files.chats_folder().glob(f"{files.TEMPORARY_PREFIX}*"):
+            leftover.unlink(missing_ok=True)
         yield
     finally:
         os.close(lock)

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mlxmoe
 from mlxmoe_chat import files, settings
-from mlxmoe_chat.attachments import attach, path_completions
-from mlxmoe_chat.chats import Chat, find_chat, saved_chats
+from mlxmoe_chat.attachments import Attachment, attach, path_completions
+from mlxmoe_chat.chats import Chat, find_chat
 from mlxmoe_chat.events import Notice
 from mlxmoe_chat.screens.confirm import Confirm
 from mlxmoe_chat.screens.help import HelpScreen
@@ -128,17 +129,31 @@ def read(app: "ChatApp", name: str) -> None:
         raise mlxmoe.Error("Name a file, a folder or a pattern, as in /read src/*.py.")
     found = attach(name)
     app.attachments += found.blocks
-    count, skipped = len(found.blocks), found.skipped
-    text = f"{files.typed_path(name)}{f' ({count} files)' * (count > 1)} will go with your next message."
-    if skipped:
-        others = f" and {len(skipped) - MOST_NAMED} more" * (len(skipped) > MOST_NAMED)
-        text += f" Left out, as not text, unreadable or too large: {', '.join(skipped[:MOST_NAMED])}{others}."
-    app.show(Notice(text))
+    app.show(Notice(_describe(found, files.typed_path(name))))
     count_tokens = partial(app.session.report_fit, "".join(found.blocks), "".join(app.attachments))
     if app.session.model:  # the worker may be busy with a reply
         app.run_worker(count_tokens, thread=True, exit_on_error=False)
     else:
         app.submit(count_tokens)
+
+
+def _describe(found: Attachment, path: Path) -> str:
+    """What /read has attached, by name, and what it has left out."""
+    if found.names == [path.name]:
+        lines = [f"{path} will go with your next message."]
+    else:
+        count = f"{len(found.names)} file{'s' * (len(found.names) > 1)}"
+        lines = [f"{path} ({count}) will go with your next message: {', '.join(found.names)}."]
+    if found.ignored:
+        lines.append(f"Left out, as git ignores them: {_first_few(found.ignored)}.")
+    if found.skipped:
+        lines.append(f"Left out, as not text, unreadable or too large: {_first_few(found.skipped)}.")
+    return "\n".join(lines)
+
+
+def _first_few(names: list[str]) -> str:
+    others = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + others
 
 
 @command("/system", "[TEXT|off]", "Show or change the system prompt")
@@ -236,9 +251,9 @@ def load(app: "ChatApp", wanted: str) -> None:
     def open_chat(chat: Chat | None) -> None:
         if chat:
             found = choices[chat.id].best_line(picker.search.value)
-            app.interrupt_with(partial(app.session.resume, chat, chat.tree[found[0]] if found else None))
+            app.interrupt_with(partial(app.session.resume, chat, found[0] if found else None))
 
-    chats, problems = saved_chats()
+    chats, problems = app.session.saver.every_chat()
     for problem in problems:
         app.show(Notice(problem, is_error=True))
     if wanted and (named := find_chat(chats, wanted)):
@@ -258,7 +273,7 @@ def load(app: "ChatApp", wanted: str) -> None:
 
 @command("/delete", "[NAME]", "Delete this chat, or another, and its cached prompts")
 def delete(app: "ChatApp", wanted: str) -> None:
-    chat = find_chat(saved_chats()[0], wanted) if wanted else app.session.chat
+    chat = find_chat(app.session.saver.every_chat()[0], wanted) if wanted else app.session.chat
     if chat is None or not (wanted or chat.tree):
         raise mlxmoe.Error(
             f"There is no saved chat called {wanted!r}." if wanted else "There is nothing to delete yet."
@@ -305,4 +320,4 @@ def show_help(app: "ChatApp", _: str) -> None:
 
 @command("/bye /exit /quit", "", "Quit")
 def bye(app: "ChatApp", _: str) -> None:
-    app.exit()
+    app.quit_if_saved()

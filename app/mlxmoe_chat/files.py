@@ -10,6 +10,7 @@ from rich.filesize import decimal
 import mlxmoe
 
 MAX_TEXT_BYTES = 1_000_000
+TEMPORARY_PREFIX = ".saving-"
 
 
 def _place(default: Path, name: str) -> Path:
@@ -30,7 +31,7 @@ def last_model_file() -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".saving-{os.getpid()}")
+    temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}")
     try:
         with temporary.open("wb") as file:
             file.write(data)

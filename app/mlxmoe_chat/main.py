@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -48,13 +49,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(arguments)
     except mlxmoe.Error as error:
-        print(f"mlxmoe-chat: {visible(str(error))}", file=sys.stderr)
-        return 1
+        return _report(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _report(error: mlxmoe.Error) -> int:
+    """Print an error, and return the exit status."""
+    print(f"mlxmoe-chat: {visible(str(error))}", file=sys.stderr)
+    return 1
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -74,6 +80,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise mlxmoe.Error("There is no terminal and no prompt. Give one on standard input, or with --prompt.")
     for problem in problems:
         print(visible(problem), file=sys.stderr)
+    if chat is None and re.search("[1-9]", flags.get("disk_cache", "")):
+        print("--disk-cache is not used, as this reply is not saved. `mlxmoe generate` can use it.", file=sys.stderr)
     reply_once(chosen, chat, prompt)
     return 0
 
@@ -114,6 +122,12 @@ def _open_window(chosen: settings.Settings, chat: Chat | None, prompt: str | Non
     if chosen.theme not in app.available_themes:
         raise mlxmoe.Error(f"There is no theme {chosen.theme!r}; choose from {', '.join(app.available_themes)}.")
     app.run()
-    if not app.worker.join(GRACE_SECONDS):
-        os._exit(0)  # it is waiting on the network; a download resumes, so nothing is lost
-    return app.return_code or 0
+    has_stopped = app.worker.join(GRACE_SECONDS)
+    status = app.return_code or 0
+    try:
+        app.session.saver.raise_if_unsaved()
+    except mlxmoe.Error as error:
+        status = _report(error)
+    if not has_stopped:
+        os._exit(status)  # it is waiting on the network; a download resumes, so nothing is lost
+    return status

@@ -37,3 +37,4 @@ def reply_once(settings: Settings, chat: Chat | None, prompt: str) -> None:
         session.send(prompt)
     finally:
         session.close()
+    session.saver.raise_if_unsaved()

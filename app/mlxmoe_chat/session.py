@@ -13,12 +13,14 @@ from rich.filesize import decimal
 
 import mlxmoe
 from mlxmoe_chat import files
-from mlxmoe_chat.chats import Chat, Message, Record
+from mlxmoe_chat.chats import Chat, Message, Record, read_chat
 from mlxmoe_chat.context import REFILL_TO, Context, turns_of
 from mlxmoe_chat.events import Answered, Cleared, Event, History, Notice, Selected, Shown, Unsent
+from mlxmoe_chat.saver import Saver, saving_meanwhile
 from mlxmoe_chat.settings import PROMPT_FORMATS, ModelChoice, Settings, remember_model
 
 COMPLETION_TOKENS = 256  # a base model never ends its turn
+CACHE_SCOPE = "chat"  # so that its prefixes on disk never serve the server
 
 
 class _Stopped(Exception):
@@ -40,6 +42,7 @@ class Session:
         self.loading, self.sampling = dict(settings.loading), dict(settings.sampling)
         self.template_args: dict[str, Any] = {}
         self.saves = True
+        self.saver = Saver(emit)
         self.is_replying = False
         self.cancel = threading.Event()
         self._dropped = 0  # turns that the latest prompt left out
@@ -60,8 +63,11 @@ class Session:
             mlxmoe.describe(choice.source, **choice.widths)  # so that a typing error does not cost the open model
         self.close()
         self.choice = choice
+        options = self.loading | {"cache_scope": CACHE_SCOPE}
+        if not self.saves:  # there would be no chat whose /delete removes its prefixes
+            options["disk_cache"] = 0
         try:
-            model = mlxmoe.load(choice.source, **choice.widths, **self.loading, on_progress=on_progress)
+            model = mlxmoe.load(choice.source, **choice.widths, **options, on_progress=on_progress)
         except _Stopped:
             self.emit(Notice("Loading was stopped. Choose a model with /model."))
             return
@@ -76,12 +82,13 @@ class Session:
         if self._is_completion(model):
             cause = "The chat template is off" if self.settings.raw else "This model has no chat template"
             self.emit(Notice(f"{cause}, so it runs as plain completion: it continues your text."))
-        if not self._has_mentioned_disk and re.search("[1-9]", str(size := self.loading.get("disk_cache"))):
+        if not self._has_mentioned_disk and re.search("[1-9]", str(size := options.get("disk_cache"))):
             self._has_mentioned_disk = True
             size = size if isinstance(size, str) else decimal(int(size or 0))
             self.emit(Notice(f"Prompts are cached on disk, up to {size}. --disk-cache 0 turns that off."))
 
     def close(self) -> None:
+        self.saver.retry()
         model, self.model, self.context = self.model, None, None
         if model:
             model.close()
@@ -142,13 +149,19 @@ class Session:
         self.chat, self._dropped = chat, 0
         self.emit(Cleared())
         self.emit(self.history())
+        for unsaved in self.saver.retry():
+            advice = "It is tried again with each message, and when you quit."
+            self.emit(Notice(f"{unsaved.title!r} is still not saved. {advice}", is_error=True))
 
-    def resume(self, chat: Chat, at: Message | None = None) -> None:
-        if at and at not in chat.messages:
-            chat.open_branch(at.id)
+    def resume(self, listed: Chat, at: int | None = None) -> None:
+        """Open a saved chat, at the message with the id `at`. It may have grown since it was listed."""
+        chat = self.saver.unsaved_chat(listed.id) or read_chat(listed.path)
+        wanted = chat.tree[at] if at is not None and at < len(chat.tree) else None
+        if wanted and wanted not in chat.messages:
+            chat.open_branch(wanted.id)
         self.switch_to(chat)
-        if at:
-            self.emit(Selected(chat.messages.index(at)))
+        if wanted:
+            self.emit(Selected(chat.messages.index(wanted)))
         self.sampling = self.sampling | chat.sampling
         if chat.model and chat.model != self.choice.lasting_source:
             self.emit(Notice(f"This chat was with {chat.model}; /model switches to it."))
@@ -167,13 +180,12 @@ class Session:
 
     def delete(self, chat: Chat) -> None:
         is_open = chat.id == self.chat.id
-        (self.chat if is_open else chat).delete()
+        self.saver.delete(self.chat if is_open else chat)
         if is_open:
             self.switch_to(Chat(system=self.chat.system))
-        mlxmoe.forget_prefixes(chat.id)
         self.emit(Notice(f"Deleted {chat.title!r}."))
 
-    def save(self) -> bool:
+    def save(self, repeats_error: bool = True) -> bool:
         """Returns whether it is saved. A failure is reported, and the chat goes on."""
         chat = self.chat
         if not self.saves or not chat.messages:
@@ -181,12 +193,9 @@ class Session:
         chat.model, chat.widths, chat.sampling = self.choice.lasting_source, dict(self.choice.widths), self.sampling
         if template := self._template_file():
             chat.sampling = chat.sampling | {"prompt_format": str(template.absolute())}
-        try:
-            if chat.save():
-                self.emit(Notice(f"Another window has changed this chat, so this one goes on as {chat.id}."))
-        except mlxmoe.Error as error:
-            self.emit(Notice(str(error), is_error=True))
+        if not self.saver.save(chat, repeats_error):
             return False
+        self.saver.retry()  # chats that were left unsaved
         return True
 
     def send(self, text: str, attached: str = "", place: int | None = None) -> None:
@@ -238,21 +247,35 @@ class Session:
         """It joins the chat with its first token, so one that never begins leaves the open branch as it was."""
         model, context = self._opened()
         reply = Message("assistant", begun.content, begun.reasoning) if begun else Message("assistant", "")
-        last, finish_reason, self.is_replying = None, "error", True
+        last: mlxmoe.Chunk | None = None
+        last_saved: mlxmoe.Chunk | None = None
+        finish_reason = "error"
+
+        def save_so_far() -> None:
+            nonlocal last_saved
+            latest = last
+            if latest and latest is not last_saved:
+                reply.finish_reason = "cancelled"  # as it will have been, if the process is killed
+                reply.record = self._record(latest.stats, begun)
+                if self.save(repeats_error=False):
+                    last_saved = latest
+
+        self.is_replying = True
         try:
-            for chunk in self._chunks(model, context, self.chat.messages[: place + 1 if begun else place]):
-                if begun and last is None and chunk.finish_reason == "stop" and not chunk.text:
-                    self.emit(Notice("The model has nothing to add."))
-                    return
-                if last is None:
-                    self.chat.put(place, reply)
-                    self.emit(self.history(place))
-                last = chunk
-                if chunk.answer_was_reasoning:
-                    reply.reasoning, reply.content = reply.reasoning + reply.content, ""
-                reply.reasoning += chunk.reasoning
-                reply.content += chunk.answer
-                self.emit(chunk)
+            with saving_meanwhile(save_so_far):
+                for chunk in self._chunks(model, context, self.chat.messages[: place + 1 if begun else place]):
+                    if begun and last is None and chunk.finish_reason == "stop" and not chunk.text:
+                        self.emit(Notice("The model has nothing to add."))
+                        return
+                    if last is None:
+                        self.chat.put(place, reply)
+                        self.emit(self.history(place))
+                    if chunk.answer_was_reasoning:
+                        reply.reasoning, reply.content = reply.reasoning + reply.content, ""
+                    reply.reasoning += chunk.reasoning
+                    reply.content += chunk.answer
+                    last = chunk
+                    self.emit(chunk)
             finish_reason = (last and last.finish_reason) or "cancelled"
         finally:
             if last:

@@ -89,7 +89,7 @@ async def test_paths_are_completed_and_tokens_counted(talker, project):
         assert int(re.search(r"That is (\d+) tokens", user.prose)[1]) == user.session.model.stats().prompt_tokens - 5
         await read("/read long", "will no longer see the oldest turns")
         await read("/read src", "does not fit")
-        assert "(4 files)" in user.prose
+        assert "(4 files) will go with your next message: src/[id].js, src/a.py, src/b.txt, src/sub" in user.prose
         assert "too large: src/logo.png." in user.prose
         await user.press("escape")
         await user.say("plain")

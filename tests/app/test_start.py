@@ -1,5 +1,6 @@
 """The command: its settings, its files, its plain mode, and a real terminal."""
 
+import errno
 import io
 import os
 import pty
@@ -12,7 +13,7 @@ import termios
 
 import pytest
 from mlxmoe_chat import files, settings
-from mlxmoe_chat.chats import saved_chats
+from mlxmoe_chat.chats import Chat, Message, saved_chats
 from mlxmoe_chat.main import main
 
 from mlxmoe.cli import flags
@@ -116,10 +117,29 @@ def test_the_model_last_used_is_not_downloaded_again_unasked(run, hub):
 
 
 def test_the_disk_cache_is_on_and_says_so(run, talker):
-    assert "cached on disk, up to 10GB" in run("--model", talker, "-p", "hi")[2]
+    Chat(messages=[Message("user", "hi")]).save()
+    assert "cached on disk, up to 10GB" in run("--resume", "--model", talker, "-p", "hi")[2]
     write_settings("disk_cache = 0")
-    assert "disk" not in run("-p", "hi")[2]
-    assert "up to 1GB" in run("-p", "hi", "--disk-cache", "1GB")[2]
+    assert "disk" not in run("--resume", "-p", "hi")[2]
+    assert "up to 1GB" in run("--resume", "-p", "hi", "--disk-cache", "1GB")[2]
+
+
+def test_a_reply_that_is_not_saved_leaves_nothing(run, olmoe, home):
+    write_settings('disk_cache = "1GB"')
+    assert run("--model", olmoe, "-m", 2, stdin=b"q" * 300)[0] == 0
+    assert "--disk-cache is not used" in run("-m", 2, "--disk-cache", "1GB", stdin=b"q" * 300)[2]
+    assert not [*home.glob("prefixes"), *home.glob("chats")]
+
+
+def test_a_resumed_chat_that_cannot_be_saved_fails_the_command(run, talker, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Chat(messages=[Message("user", "hi")]).save()
+    monkeypatch.setattr(files, "write_atomically", refuse)
+    status, _, err = run("--resume", "--model", talker, "-p", "more")
+    assert status == 1
+    assert "The latest messages of 'hi' could not be saved" in err
 
 
 def test_stop_is_a_flag_and_a_setting(run, talker):
@@ -172,10 +192,11 @@ def test_quitting_restores_the_terminal(olmoe, moment, act):
     assert b"recommend" in output  # it is the first start
 
 
-def test_a_kill_loses_only_the_reply_and_the_chat_resumes(run, olmoe):
+def test_a_chat_resumes_after_a_kill(run, olmoe):
     arguments = ["--model", olmoe, "--system", "Rules", "--min-tokens", 1900, "-p", "hi"]
     assert in_a_terminal(arguments, b"Assistant", lambda app, _: app.kill())[0] == -signal.SIGKILL
     assert run("--resume", "--min-tokens", 2, "-m", 2, stdin=b"again\n")[0] == 0
     (chat,), _ = saved_chats()
-    assert (chat.system, [m.content for m in chat.messages[:2]], len(chat.messages)) == ("Rules", ["hi", "again"], 3)
+    questions = [message.content for message in chat.messages if message.role == "user"]
+    assert (chat.system, questions, chat.messages[-1].role) == ("Rules", ["hi", "again"], "assistant")
     assert "no saved chat called 'x'" in run("--resume", "x")[2]

@@ -86,11 +86,11 @@ class Editor(TextArea):
             is_whole = len(options) == 1 and not options[0].endswith("/")  # a folder's name goes on
             self.put(os.path.commonprefix(options) + " " * is_whole)  # noqa: RUF071
 
-    def action_delete_or_quit(self) -> None:
+    async def action_delete_or_quit(self) -> None:
         if self.text:
             self.action_delete_right()
         else:
-            self.app.exit()
+            await self.app.action_quit()
 
     def action_scroll_chat(self, pages: int) -> None:
         self.post_message(self.Scrolled(pages))
