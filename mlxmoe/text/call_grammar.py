@@ -67,7 +67,8 @@ class CallGrammar:
                 following = syntax.lead[place + 1 :]
                 marked.append(f"{trigger} {'S? ' + sequence(following) if following else ''} {self._from_name} {rest}")
         calls = self._rule(either(marked)) if marked else ""
-        tail = f"{calls}* ANY?" if many and calls else f"({calls} | ANY?)" if calls else "ANY?"
+        # Even where one call is allowed, since it may be a quoted one. The reader ends the reply at a real one.
+        tail = f"{calls}* ANY?" if calls else "ANY?"
         unmarked = self._unmarked(many) if "$object" in syntax.call else []
         return self._whole(either([tail, *unmarked]))
 

@@ -2,27 +2,33 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import ToolCall
 from mlxmoe.text.call_syntax import CallSyntax, as_json, json_type, markers, spellings
-from mlxmoe.text.literals import MOST_DEPTH, LiteralReader, escaped, whole_literal
+from mlxmoe.text.literals import MOST_DEPTH, QUOTES, LiteralReader, escaped, whole_literal
 from mlxmoe.text.scanner import Malformed, Scanner, Waits, ignore
-from mlxmoe.text.schemas import Schema, alternatives, item_of, property_of
+from mlxmoe.text.schemas import Schema, alternatives, item_of, property_names, property_of
 
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+LONGEST_TAG = 48  # characters, from a tag's start to the argument's name in it
 LONGEST_WORD = 64  # characters; a bare value that is longer is no number, null or boolean
 
 
 class CallReader:
-    """Markers may be missing or misspelled. A call begins once it has a name and the start of its arguments."""
+    """Markers may be missing or misspelled. A call begins once it has a name and the start of its arguments.
 
-    def __init__(
-        self, scanner: Scanner, syntax: CallSyntax, tools: Sequence[Mapping[str, Any]], allows_many: bool
-    ) -> None:
+    The last brace of the arguments is held back until the call is known to have no others. So a call that goes wrong
+    is never valid JSON, not even for a moment of its stream.
+    """
+
+    def __init__(self, scanner: Scanner, syntax: CallSyntax, options: GenerationOptions, allows_many: bool) -> None:
         self._scanner, self._syntax, self._allows_many = scanner, syntax, allows_many
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        functions = [tool["function"] for tool in options.tools]
+        self._schemas = {each["name"]: each.get("parameters") or {} for each in functions}
+        self._enforced = {each["name"] for each in functions if each.get("strict") or options.forces_call}
         self._name_characters = rf"[\w.\-{re.escape(''.join(set(''.join(self._schemas))))}]"
         tail = markers(re.split(r"\$arguments|\$object", syntax.call)[1]) + syntax.after
         self._closers = spellings(*(marker for marker in tail if len(marker) > 1))
@@ -32,6 +38,8 @@ class CallReader:
         self.pieces: list[ToolCall] = []  # that have not been handed out
         self.count = 0
         self._root: Schema = {}  # of the current call's arguments
+        self._is_enforced = False  # a grammar holds them to that schema, so they have no slips
+        self._arguments_end: int | None = None  # in the text, while their last brace is held back
         self._is_unmarked = False
 
     def read(self) -> Waits[bool]:
@@ -81,7 +89,12 @@ class CallReader:
 
     def _give_up(self) -> Waits[None]:
         """A call that has begun cannot be taken back. Its caller gets the rest as it is, and can tell the model so."""
-        yield from self._scanner.until(self._closers, self._give)
+        scanner, has_brace = self._scanner, self._arguments_end is not None
+        scanner.at, self._arguments_end = self._arguments_end or scanner.at, None
+        start = scanner.at
+        yield from scanner.until(self._closers, ignore)
+        rest = scanner.text[start : scanner.at]
+        self._give("}" + rest if has_brace and rest.strip() else rest)  # the brace alone would make it valid
         yield from self._pass(markers(re.split(r"\$arguments|\$object", self._syntax.call)[1]))
 
     def _pass(self, expected: Sequence[str]) -> Waits[bool]:
@@ -98,10 +111,37 @@ class CallReader:
             raise Malformed
         self.pieces.append(ToolCall(self.count, name, ""))
         self.count, self._root = self.count + 1, self._schemas.get(name, {})
+        self._is_enforced = name in self._enforced
 
     def _give(self, text: str) -> None:
         if text:
             self.pieces.append(ToolCall(self.count - 1, "", text))
+
+    def _finish(self) -> Waits[None]:
+        """Gives the last brace, unless more arguments come where the call should have ended."""
+        if not self._is_enforced and (yield from self._has_stray_argument()):
+            raise Malformed
+        self._give("}")
+        self._arguments_end = None
+
+    def _has_stray_argument(self) -> Waits[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        while (yield from scanner.take("}", ")")):
+            pass
+        if (yield from scanner.take(",")) or (yield from scanner.peek(*filter(None, self._named_arguments()))):
+            try:
+                is_stray = not (yield from scanner.peek(*self.triggers)) and bool((yield from self._literals.key()))
+            except Malformed:
+                is_stray = False
+        else:
+            may_be_next_call = "$object" in self._syntax.call or self._syntax.is_list
+            is_stray = bool((yield from scanner.peek(*QUOTES, *(() if may_be_next_call else ("{",)))))
+        scanner.at = start
+        return is_stray
+
+    def _named_arguments(self) -> set[str]:
+        """Those that the current tool's schema names."""
+        return property_names(alternatives(self._root, self._root))
 
     def _call(self) -> Waits[None]:
         scanner, name = self._scanner, ""
@@ -129,12 +169,15 @@ class CallReader:
             raise Malformed
         self._begin(name)
         if syntax.argument:
-            yield from self._tags(alternatives(self._root, self._root), False, 0)
-        elif start in first:
+            yield from self._tagged_arguments()
+            return
+        if start in first:
             yield from scanner.take(start)
-            yield from self._literals.members("}" if start == "{" else ")", self._give)
+            yield from self._literals.unclosed_members("}" if start == "{" else ")", self._give)
         else:
-            self._give("{}")
+            self._give("{")
+        self._arguments_end = scanner.at
+        yield from self._finish()
 
     # A JSON object that holds the name and the arguments.
 
@@ -155,7 +198,8 @@ class CallReader:
             key, is_first, pieces = json.loads((yield from literals.key())), False, list[str]()
             if key in ARGUMENT_KEYS and name and self.count == count and (yield from scanner.take("{")):
                 self._begin(name)
-                yield from literals.members("}", self._give)
+                yield from literals.unclosed_members("}", self._give)
+                self._arguments_end = scanner.at
                 continue
             if self._is_unmarked and key not in (*NAME_KEYS, *ARGUMENT_KEYS, "type", "function", "id"):
                 raise Malformed  # at once, so that an answer in JSON is not held back
@@ -163,41 +207,96 @@ class CallReader:
             held[key] = "".join(pieces)
             if key in NAME_KEYS and not name and held[key].startswith('"'):
                 name = json.loads(held.pop(key))
+        rest = {key: json.loads(text) for key, text in held.items()}
         if self.count == count:
-            self._whole_object(name, {key: json.loads(text) for key, text in held.items()})
+            rest = self._whole_object(name, rest)
+        if any(self._is_argument(key, value) for key, value in rest.items()):
+            raise Malformed
+        yield from self._finish()
 
-    def _whole_object(self, name: str, rest: dict[str, Any]) -> None:
-        """One whose arguments came before its name, or as text, or beside it, or inside a "function"."""
+    def _is_argument(self, key: str, value: Any) -> bool:
+        """Whether a member that stands beside a call's arguments belongs among them. Models also add ids and labels."""
+        if key in self._syntax.keys[:-1] or (key, value) == ("type", "function"):
+            return False
+        named = self._named_arguments()
+        if key == "id":  # Mistral's lists have one for each call
+            return key in named and not self._syntax.is_list
+        return key in ARGUMENT_KEYS or key in named or not named
+
+    def _whole_object(self, name: str, rest: dict[str, Any]) -> dict[str, Any]:
+        """Gives a call whose arguments came before its name, or as text, or beside it, or inside a "function".
+
+        Returns the object's other members.
+        """
         if not name and isinstance(inner := rest.pop("function", None), dict | str):
             name, rest = (inner, rest) if isinstance(inner, str) else (inner.pop("name", ""), inner)
-        stated = [rest[key] for key in ARGUMENT_KEYS if key in rest]
-        arguments = (stated[0] or {}) if stated else rest
+        stated = next((key for key in ARGUMENT_KEYS if key in rest), None)
+        arguments = (rest.pop(stated) or {}) if stated else rest
         text = whole_literal(arguments if isinstance(arguments, str) else json.dumps(arguments))
         if not isinstance(name, str) or not text or text[0] != "{" or (self._is_unmarked and not stated):
             raise Malformed
         if not name and stated and len(self._schemas) == 1 and not self._is_unmarked:
             (name,) = self._schemas  # Granite often leaves it out. Among several tools, it would be a guess
         self._begin(name)
-        self._give(text)
+        self._give(text.removesuffix("}"))
+        self._arguments_end = self._scanner.at
+        return rest if stated else {}
 
     # A pair of tags for each argument.
 
-    def _tags(self, found: list[Schema], is_array: bool, depth: int) -> Waits[None]:
+    def _tagged_arguments(self) -> Waits[None]:
+        texts = yield from self._tags(alternatives(self._root, self._root), False, 0)
+        if not self._is_enforced and (self._hides_argument(texts) or (yield from self._has_late_argument())):
+            raise Malformed
+        self._give("}")
+
+    def _has_late_argument(self) -> Waits[bool]:
+        """Whether an argument follows the call's closing tag."""
+        scanner, start = self._scanner, self._scanner.at
+        opening, closing = (markers(part)[0] for part in self._syntax.call.split("$arguments"))
+        is_closed = yield from scanner.take(*spellings(closing))
+        is_late = is_closed and not (yield from scanner.peek(opening)) and (yield from self._at_argument())
+        scanner.at = start
+        return bool(is_late)
+
+    def _hides_argument(self, texts: dict[str, str]) -> bool:
+        """Whether a value has run on over the next argument, because a tag between them is missing or misspelled.
+
+        A value may well have such tags in it. So this asks for the name of an argument that never came.
+        """
+        named = self._named_arguments()
+        openers = spellings(markers(self._syntax.argument)[0])
+        if not named:
+            return any(opener in text for text in texts.values() for opener in openers)
+        if not named - texts.keys():
+            return False
+        tag = "|".join(map(re.escape, openers + self._value_closers()))
+        missing = "|".join(map(re.escape, named - texts.keys()))
+        pattern = re.compile(rf"(?:{tag}).{{0,{LONGEST_TAG}}}?(?<!\w)(?:{missing})(?!\w)", re.DOTALL)
+        return any(pattern.search(text) for text in texts.values())
+
+    def _tags(self, found: list[Schema], is_array: bool, depth: int) -> Waits[dict[str, str]]:
+        """Gives an object or an array without its last bracket. Returns each key, with its value's text."""
         scanner, (head, _) = self._scanner, self._syntax.argument.split("$value")
         if depth > MOST_DEPTH:
             raise Malformed
         self._give("[" if is_array else "{")
-        place = 0
+        place, texts = 0, {}
+        named = property_names(found)
         while (yield from self._at_argument()):
             fields = yield from self._fields(head)
-            self._give((", " if place else "") + ("" if is_array else f"{as_json(fields['$key'])}: "))
-            schema = item_of(found, place) if is_array else property_of(found, fields["$key"])
-            yield from self._value(alternatives(schema, self._root), fields, depth)
+            key = fields.get("$key", "")
+            has_run_on = any(re.search(r"[<>\n]", field) for field in fields.values() if field not in named)
+            if "$key" not in fields or has_run_on:  # a tag is missing
+                raise Malformed
+            self._give((", " if place else "") + ("" if is_array else f"{as_json(key)}: "))
+            schema = item_of(found, place) if is_array else property_of(found, key)
+            texts[key] = yield from self._value(alternatives(schema, self._root), fields, depth)
             place += 1
-        closes = yield from scanner.peek(*self._closers, *self._value_closers())
+        closes = yield from scanner.peek(*self._closers, *(self._value_closers() if depth else ()))
         if not closes and (scanner.was_cut or not (yield from scanner.ends())):
             raise Malformed
-        self._give("]" if is_array else "}")
+        return texts
 
     def _value_closers(self) -> tuple[str, ...]:
         return spellings(markers(self._syntax.argument.split("$value")[1])[0])
@@ -221,17 +320,20 @@ class CallReader:
                 break  # it has left out the type
         return fields
 
-    def _value(self, found: list[Schema], fields: dict[str, str], depth: int) -> Waits[None]:
-        scanner, syntax = self._scanner, self._syntax
+    def _value(self, found: list[Schema], fields: dict[str, str], depth: int) -> Waits[str]:
+        """Gives a value, and passes its closing tag. Returns its text, if it is a bare one."""
+        scanner, syntax, text = self._scanner, self._syntax, ""
         kinds = {each.get("type", "any") for each in found}
         if stated := fields.get("$type") or fields.get("$is_string"):
             kinds = {"string"} if stated in ("string", "true") else {"any"}
         yield from scanner.take(*[syntax.padding] * bool(syntax.padding), after_space=False)
         start = scanner.at
         if syntax.notation == "nested" and (yield from self._at_argument()):
-            key = (yield from self._fields(syntax.argument.split("$value")[0]))["$key"]
+            key = (yield from self._fields(syntax.argument.split("$value")[0])).get("$key")
             scanner.at = start
-            yield from self._tags(found, key == "item" and kinds - {"null"} != {"object"}, depth + 1)
+            is_array = key == "item" and kinds - {"null"} != {"object"}
+            yield from self._tags(found, is_array, depth + 1)
+            self._give("]" if is_array else "}")
         elif syntax.has_cdata and (yield from scanner.take("<![CDATA[")):
             self._give('"')
             yield from scanner.until(("]]>",), lambda text: self._give(escaped(text)))
@@ -243,9 +345,11 @@ class CallReader:
                 is_string, scanner.at = is_string and scanner.at > start + LONGEST_WORD, start
             self._give('"' * is_string)
             yield from self._bare_text(is_string)
-            self._give('"' if is_string else _typed(scanner.text[start : scanner.at], kinds, found))
+            text = scanner.text[start : scanner.at]
+            self._give('"' if is_string else _typed(text, kinds, found))
         if (yield from scanner.peek(*self._value_closers())):
             yield from self._fields(syntax.argument.split("$value")[1])
+        return text
 
     def _bare_text(self, gives: bool) -> Waits[None]:
         """Up to its end. A closing tag is part of the text unless what follows it is what follows an argument."""

@@ -35,6 +35,11 @@ class LiteralReader:
 
     def members(self, closing: str, give: Give, depth: int = 0) -> Waits[None]:
         """An object, after its opening bracket."""
+        yield from self.unclosed_members(closing, give, depth)
+        give("}")
+
+    def unclosed_members(self, closing: str, give: Give, depth: int = 0) -> Waits[None]:
+        """Passes a whole object after its opening bracket, but leaves it to the caller to give the last brace."""
         give("{")
         is_first = True
         while (yield from self.has_more(closing, is_first)):
@@ -42,7 +47,6 @@ class LiteralReader:
             give(f"{'' if is_first else ', '}{key}: ")
             yield from self.value(give, depth + 1)
             is_first = False
-        give("}")
 
     def key(self) -> Waits[str]:
         """As JSON. It passes the colon too."""

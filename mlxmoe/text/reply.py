@@ -10,6 +10,7 @@ from mlxmoe.text.call_reader import CallReader
 from mlxmoe.text.call_syntax import CallSyntax
 from mlxmoe.text.detokenizer import StopStrings
 from mlxmoe.text.literals import whole_literal
+from mlxmoe.text.quoted_markers import MarkerFinder
 from mlxmoe.text.reasoning import ReasoningSyntax
 from mlxmoe.text.scanner import Scanner, Waits, ignore
 
@@ -45,7 +46,8 @@ class ReplyReader:
         # Under a grammar there are no slips to forgive, and the two must agree on where each part begins.
         self._is_constrained, self._is_verbatim = options.is_constrained, options.constrains_answer
         self._allows_many = options.parallel_tool_calls
-        self._calls = form.calls and CallReader(self._scanner, form.calls, options.tools, self._allows_many)
+        self._calls = form.calls and CallReader(self._scanner, form.calls, options, self._allows_many)
+        self._quoted_calls = form.calls and CallReader(self._scanner, form.calls, options, allows_many=True)
         self._triggers = self._calls.triggers if self._calls else ()
         self._parts, self._space = Parts(), ""  # spaces are held back, since those before a call are dropped
         self._holds_calls = self._has_answer = False
@@ -106,17 +108,18 @@ class ReplyReader:
         marker = yield from scanner.until(syntax.header_ends + self._triggers, ignore, LONGEST_HEADER)
         header = scanner.text[start : scanner.at].strip()
         recipient = _RECIPIENT.search(scanner.text, start, scanner.at)
-        if self._calls and recipient and recipient[1] in self._calls.names and not self._is_constrained:
+        is_header = _HEADER.fullmatch(header)
+        if self._calls and is_header and recipient and recipient[1] in self._calls.names and not self._is_constrained:
             end, scanner.at = scanner.at, recipient.start(1)  # gpt-oss has left out "functions."
             if self._form.calls and "$rest" in self._form.calls.call and (yield from self._calls.read()):
                 self.has_ended = not self._allows_many
                 return "closed"
             scanner.at = end
-        if marker in syntax.header_ends and _HEADER.fullmatch(header):
+        if marker in syntax.header_ends and is_header:
             scanner.at += len(marker)
             is_private = _NOT_FOR_THE_USER.search(header + marker) and not (yield from scanner.peek(*self._triggers))
             return "reasoning" if is_private else "answer"
-        if marker and header and _HEADER.fullmatch(header):
+        if marker and header and is_header:
             return "closed"
         if scanner.is_over and not marker and header.startswith((*syntax.breaks, "to=")):
             return "closed"  # the reply ended inside it
@@ -127,9 +130,11 @@ class ReplyReader:
         scanner, syntax = self._scanner, self._form.reasoning
         assert syntax
         slips = (*syntax.breaks, *filter(None, [syntax.answer_opening]), *self._triggers)
+        markers = (syntax.end, *(() if self._is_constrained else slips))
+        finder = self._marker_finder()
         if scanner.at or not self._form.begun:
             yield from scanner.skip_space()
-        while marker := (yield from scanner.until((syntax.end, *(() if self._is_constrained else slips)), self._think)):
+        while marker := (yield from finder.until(markers, self._think, end=syntax.end)):
             if marker not in self._triggers:
                 scanner.at += len(marker) if marker == syntax.end and not syntax.header_ends else 0
                 return
@@ -137,6 +142,11 @@ class ReplyReader:
                 return
             scanner.at += len(marker)
             self._think(marker)
+
+    def _marker_finder(self) -> MarkerFinder:
+        begun = "" if self._scanner.at else self._form.begun
+        message_end = self._form.reasoning.end if self._form.reasoning else ""
+        return MarkerFinder(self._scanner, self._quoted_calls, begun, message_end)
 
     def _ends_with_calls(self, syntax: ReasoningSyntax) -> Waits[bool]:
         """Calls inside the reasoning are meant if the reply ends with them. Otherwise they are only thought about."""
@@ -164,8 +174,9 @@ class ReplyReader:
         breaks = syntax.breaks if syntax else ()
         unsure = may_be_reasoning and not self._is_constrained and not self._has_answer
         tags = (syntax.opening, syntax.closing) if syntax and unsure and not syntax.header_ends else ()
+        finder = self._marker_finder()
         while marker := (
-            yield from scanner.until(() if self._is_verbatim else (*tags, *breaks, *self._triggers), self._say)
+            yield from finder.until(() if self._is_verbatim else (*tags, *breaks, *self._triggers), self._say)
         ):
             if self.has_ended or (marker in self._triggers and (yield from self._read_calls())):
                 return

@@ -29,6 +29,10 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         return [{"allOf": [schema]}]
 
 
+def property_names(found: list[Schema]) -> set[str]:
+    return {key for each in found for key in _dictionary(each.get("properties"))}
+
+
 def property_of(found: list[Schema], key: str) -> Schema:
     """The schema of a member, in an object that fits one of `found`."""
     named = [each["properties"][key] for each in found if key in _dictionary(each.get("properties"))]
