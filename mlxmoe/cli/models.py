@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import mlxmoe
+from mlxmoe.cli.rm import mention_kept
 from mlxmoe.sizes import format_size
 
 INDENT = " " * 24
@@ -20,11 +21,13 @@ def run(arguments: argparse.Namespace) -> int:
     from mlxmoe.formats import removal
 
     if arguments.remove is not None:
-        removed = removal.remove_copy(arguments.remove)
+        plan = removal.plan_copy_removal(arguments.remove)
+        removal.remove(plan)
         if arguments.json:
-            print(json.dumps({"removed": str(removed)}))
+            print(json.dumps({"removed": str(plan.entry.path)}))
         else:
-            print(f"Removed {removed}.", file=sys.stderr)
+            print(f"Removed {plan.entry.path}.", file=sys.stderr)
+        mention_kept(plan.kept)
         return 0
     found, disk_cache = mlxmoe.list_models(unusable=True), removal.disk_cache_size()
     models, unusable = [each for each in found if not each.problem], [each for each in found if each.problem]

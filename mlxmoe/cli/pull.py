@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     before = hub.cached(reference)
     with TerminalReport() as report:
         path = source.pull(reference, report)
+        source.warn_of_adapter(arguments.source, path, report)
     entries = {entry.path: entry for entry in stores.entries()}
     name = entries[path].name if path in entries else arguments.source
     size = library.size_of(library.files_of(stores.Entry(name, stores.HUB, path)))

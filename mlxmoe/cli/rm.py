@@ -3,38 +3,55 @@
 import argparse
 import json
 import sys
-from functools import partial
+from pathlib import Path
 
 from mlxmoe.errors import OptionError
 from mlxmoe.sizes import format_size
+
+MOST_LISTED = 5  # of the files that are kept
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("source", nargs="?", metavar="MODEL", help="a name from `mlxmoe models`, or a unique part of one")
     what.add_argument("--disk-cache", action="store_true", help="the prompts that the chat and the server have cached")
-    parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask; MODEL must then be a whole name")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from mlxmoe.formats import removal
 
+    plan = None
     if arguments.disk_cache:
-        name, what, size = "disk cache", "the disk cache of prompts", removal.disk_cache_size()
-        remove = partial(removal.clear_disk_cache)
+        name = "disk cache"
+        what = "the disk cache of prompts"
+        size = removal.disk_cache_size()
     else:
-        plan = removal.plan_removal(arguments.source)
-        name, size, remove = plan.entry.name, plan.size_bytes, partial(removal.remove, plan)
+        plan = removal.plan_removal(arguments.source, needs_whole_name=arguments.yes)
+        name = plan.entry.name
         what = f"{name} from the Hugging Face cache" if plan.entry.reference else f"the converted copy {name}"
+        size = plan.size_bytes
     if not (arguments.yes or _agrees(f"Remove {what}, and free {format_size(size)}?")):
         print("Nothing was removed.", file=sys.stderr)
         return 1
-    remove()
+    if plan:
+        size = removal.remove(plan)
+    else:
+        removal.clear_disk_cache()
     if arguments.json:
         print(json.dumps({"removed": name, "size_bytes": size}))
     else:
         print(f"Removed {what}, and freed {format_size(size)}.", file=sys.stderr)
+    if plan:
+        mention_kept(plan.kept)
     return 0
+
+
+def mention_kept(files: list[Path]) -> None:
+    for file in files[:MOST_LISTED]:
+        print(f"Kept {file}, which is your own.", file=sys.stderr)
+    if len(files) > MOST_LISTED:
+        print(f"Kept {len(files) - MOST_LISTED:,} more of your own files.", file=sys.stderr)
 
 
 def _agrees(question: str) -> bool:

@@ -78,6 +78,7 @@ def write_weights(
             written[name] += values.nbytes
             done += values.nbytes
             report(Progress("convert", message, done, total))
+        files.check_unchanged()  # or the copy would be a mixture of two models
     mx.clear_cache()
 
 

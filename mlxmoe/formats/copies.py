@@ -1,33 +1,43 @@
 """Converted copies of models: those that a user asks for, and those that we keep in the cache."""
 
-import hashlib
-import os
+import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from mlxmoe.errors import CheckpointError, StorageError
-from mlxmoe.files import cache_folder
+from mlxmoe.files import cache_folder, write_atomically
 from mlxmoe.formats import safetensors
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import Config, read_json, write_json
 from mlxmoe.formats.convert import converted_size, narrow_norms, write_model, write_weights
 from mlxmoe.formats.exl3.reader import is_exl3
-from mlxmoe.formats.folders import is_hidden
-from mlxmoe.formats.gguf.header import part_names
-from mlxmoe.formats.gguf.reader import is_gguf
+from mlxmoe.formats.fingerprint import digest, fingerprint, matches_version_1
+from mlxmoe.formats.folders import all_files, is_litter
+from mlxmoe.formats.library import converted_files, original_of
 from mlxmoe.formats.recipe import Conversion, Recipe
-from mlxmoe.formats.source import Source, copies_in_place_of, local_path, locate, name_of, open_checkpoint
+from mlxmoe.formats.source import (
+    Source,
+    adapter_of,
+    copies_in_place_of,
+    local_path,
+    locate,
+    name_of,
+    open_checkpoint,
+    warn_of_adapter,
+)
 from mlxmoe.formats.storage import publish, staging
-from mlxmoe.formats.stores import RECORD, record_of
+from mlxmoe.formats.stores import COPY, RECORD, Entry, record_of
 from mlxmoe.formats.tensors import Stored
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.progress import Progress, Report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 
 _WAITING = Progress("note", "Waiting for another process that is converting the same model.")
 
@@ -42,8 +52,10 @@ def prepare(
 ) -> Checkpoint:
     """The checkpoint to run: the source itself if it will do, and otherwise with a copy that is made once."""
     if copy := surviving_copy(source, recipe):
+        warn_of_adapter(source, copy, report)
         return _open_copy(copy)
     location = locate(source, report, check)
+    _follow_source(location, report)
     record = _record(source, location, recipe)
     whole = _cached_place(record)
     # One back end may need a copy of a GGUF file that the other reads in place. So too with EXL3.
@@ -54,7 +66,7 @@ def prepare(
     if conversion is None:
         return checkpoint
     if conversion.is_partial and not _is_current(whole, location):
-        copy = whole.with_name(f"{whole.name}-{_digest(conversion.encodings)[:6]}")
+        copy = whole.with_name(f"{whole.name}-{digest(conversion.encodings)[:6]}")
         title = f"Converting {len(conversion.encodings)} matrices of {source} to {recipe}, once, into {copy}"
         write = partial(write_weights, _held(checkpoint, conversion), conversion.encodings, title=title, report=report)
         _make_once(copy, location, record | {"partial": True}, write, report)
@@ -65,11 +77,30 @@ def prepare(
     return converted
 
 
+def _follow_source(location: Path, report: Report) -> None:
+    """If this is a copy in the cache, named directly, make it again when its source has changed."""
+    if location.parent.resolve() != cache_folder("models").resolve():
+        return
+    record = record_of(location)
+    original = original_of(Entry(location.name, COPY, location))
+    if original is None or _cached_place(record).name != location.name:  # gone; or a copy that the user put here
+        return
+    try:
+        if _is_current(location, original):
+            return
+        checkpoint = open_checkpoint(original)
+    except CheckpointError as error:
+        report(Progress("warning", f"Using the copy as it is, since its source no longer opens. {error}"))
+        return
+    recipe = Recipe(record.get("bits"), record.get("expert_bits"))
+    _whole_copy(record["source"], original, recipe, checkpoint, recipe.encodings(checkpoint, report), report)
+
+
 def surviving_copy(source: Source, recipe: Recipe) -> Path | None:
     """The copy that this recipe made of a download that is gone."""
     for copy in copies_in_place_of(source):
         record = record_of(copy)
-        if record.get("format_version") == FORMAT_VERSION and _widths(record) == _widths(asdict(recipe)):
+        if record.get("format_version") in READABLE_VERSIONS and _widths(record) == _widths(asdict(recipe)):
             return copy
     return None
 
@@ -114,7 +145,18 @@ def _make_once(copy: Path, location: Path, record: Config, write: Callable[[Path
             if not _is_current(copy, location):  # unless the process that we waited for has made it
                 write(staged)
                 write_json(staged / RECORD, record)
+                _keep_own_files(copy, staged)
                 publish(staged, copy, replace=True)
+
+
+def _keep_own_files(old: Path, new: Path) -> None:
+    """What the user has put in a copy's folder, such as an adapter trained on it, goes into the new one."""
+    converted = converted_files(old)
+    for file in all_files(old):
+        if file not in converted and not is_litter(file):
+            place = new / file.relative_to(old)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, place, follow_symlinks=False)
 
 
 def _with_partial_copy(checkpoint: Checkpoint, conversion: Conversion, copy: Path) -> Checkpoint:
@@ -140,10 +182,11 @@ def convert(source: Source, destination: Path, recipe: Recipe, overwrite: bool, 
     checkpoint = open_checkpoint(location)
     narrow_norms(checkpoint)
     encodings = recipe.encodings(checkpoint, report)
+    record = _record(source, location, recipe)
     with staging(destination, lambda: report(_WAITING)) as staged:
         _check_destination(destination, location, overwrite)
         write_model(checkpoint, encodings, staged, f"Converting {source} to {recipe}", report)
-        write_json(staged / RECORD, _record(source, location, recipe))
+        write_json(staged / RECORD, record)
         publish(staged, destination, replace=overwrite)
 
 
@@ -159,25 +202,13 @@ def _check_destination(destination: Path, source: Path | None, overwrite: bool) 
 
 
 def _record(source: Source, location: Path, recipe: Recipe) -> Config:
-    name = name_of(source)
-    return {"format_version": FORMAT_VERSION, "source": name, **asdict(recipe), "fingerprint": _fingerprint(location)}
-
-
-def _fingerprint(location: Path, with_hidden: bool = False) -> str:
-    """Changes whenever a file of the model does."""
-    if is_gguf(location):
-        paths = [location.with_name(name) for name in part_names(location.name)]
-    else:
-        suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
-        folder = location if location.is_dir() else location.parent
-        paths = [path for path in sorted(folder.iterdir()) if path == location or path.suffix in suffixes]
-        paths = [path for path in paths if with_hidden or path == location or not is_hidden(path.name)]
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-    return _digest(stamps)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(os.fsencode(repr(value))).hexdigest()
+    return {
+        "format_version": FORMAT_VERSION,
+        "source": name_of(source),
+        **asdict(recipe),
+        "fingerprint": fingerprint(location),
+        "adapter": adapter_of(location),
+    }
 
 
 def _widths(record: Config) -> tuple[int | None, int | None]:
@@ -186,14 +217,20 @@ def _widths(record: Config) -> tuple[int | None, int | None]:
 
 def _cached_place(record: Config) -> Path:
     name = re.sub(r"[^\w.-]+", "-", Path(record["source"]).name)[:60].lstrip(".")
-    return cache_folder("models") / f"{name}-{_digest((record['source'], *_widths(record)))[:12]}"
+    return cache_folder("models") / f"{name}-{digest((record['source'], *_widths(record)))[:12]}"
 
 
 def _is_current(copy: Path, location: Path) -> bool:
-    kept = record_of(copy)
-    # Earlier copies' fingerprints include macOS's ._NAME files.
-    fingerprints = _fingerprint(location), _fingerprint(location, with_hidden=True)
-    return kept.get("format_version") == FORMAT_VERSION and kept.get("fingerprint") in fingerprints
+    """Whether the copy was made of the source as it is now. A record of version 1 is brought up to date if so."""
+    record = record_of(copy)
+    if record.get("format_version") == FORMAT_VERSION:
+        return record.get("fingerprint") == fingerprint(location)
+    if record.get("format_version") != 1 or not matches_version_1(location, record.get("fingerprint"), copy / RECORD):
+        return False
+    record |= {"format_version": FORMAT_VERSION, "fingerprint": fingerprint(location), "adapter": adapter_of(location)}
+    with suppress(StorageError):  # on a disk that is full or read-only, the old record goes on serving
+        write_atomically(copy / RECORD, json.dumps(record, indent=2) + "\n")
+    return True
 
 
 def _open_copy(copy: Path) -> Checkpoint:

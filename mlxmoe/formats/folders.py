@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -41,6 +42,27 @@ def file_names(folder: Path, depth: int = 0) -> list[str]:
             elif depth and os.access(entry, os.R_OK | os.X_OK):
                 names += [f"{entry.name}/{name}" for name in file_names(Path(entry), depth - 1)]
     return sorted(names)
+
+
+def all_files(folder: Path) -> list[Path]:
+    """Everything but folders, at any depth. A link to a folder counts as a file, and is not followed."""
+    found = []
+    for parent, folder_names, file_names in os.walk(folder):
+        found += [Path(parent, name) for name in file_names]
+        found += [Path(parent, name) for name in folder_names if Path(parent, name).is_symlink()]
+    return sorted(found)
+
+
+def is_litter(file: Path) -> bool:
+    """Whether it is one of the files that macOS leaves about."""
+    return file.name == ".DS_Store" or file.name.startswith("._")
+
+
+def remove_if_empty(folder: Path) -> bool:
+    if folder.is_symlink() or not all(map(is_litter, all_files(folder))):
+        return False
+    shutil.rmtree(folder)
+    return True
 
 
 def refuse_broken_link(path: Path) -> None:

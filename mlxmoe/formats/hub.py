@@ -15,7 +15,17 @@ from huggingface_hub import errors
 from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import CheckpointError, DownloadError
 from mlxmoe.files import write_error
-from mlxmoe.formats import chat_templates, download, folders, headers, huggingface, remote, safetensors, tokenizer
+from mlxmoe.formats import (
+    adapters,
+    chat_templates,
+    download,
+    folders,
+    headers,
+    huggingface,
+    remote,
+    safetensors,
+    tokenizer,
+)
 from mlxmoe.formats.config import adapter_error, read_config, read_json
 from mlxmoe.formats.gguf import variants
 from mlxmoe.formats.reference import Reference
@@ -36,6 +46,7 @@ def fetch_model(reference: Reference, check: Callable[[Path], object], report: R
     """
     model = _RemoteModel(reference, report)
     weights = model.weights()
+    model.fetch_sign_of_adapter()
     if not all(download.path_of(file).exists() for file in weights):
         with model.outline(weights) as location:
             check(location)
@@ -97,11 +108,19 @@ class _RemoteModel:
         self._each(download.fetch, small[-1:])  # config.json is last, so that a snapshot that has it has the others
         self.folder = download.path_of(small[0]).parent
 
+    def fetch_sign_of_adapter(self) -> None:
+        """An adapter's smallest file, which is usually its config, so that later loads see that there is one."""
+        files = [self._files[name] for name in adapters.files_among(self._files)]
+        if files:
+            self._each(download.fetch, [min(files, key=lambda file: file.size)])
+
     def weights(self) -> list[RemoteFile]:
         if self.folder is None:
             return self.gguf_parts
         names = safetensors.shard_names(self._files, read_json(self.folder / safetensors.INDEX))
         if not any(name in self._files for name in names):
+            if "adapter_config.json" in self._files:
+                raise adapter_error(self._reference.place)
             raise self._no_model("has no .safetensors weights.")
         config = read_config(self.folder)  # what it shows alone spares the requests for headers
         folders.refuse_draft_head(config, self._reference.place)

@@ -8,7 +8,7 @@ from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats import safetensors, tokenizer
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
-from mlxmoe.formats.config import Config, read_config, read_json
+from mlxmoe.formats.config import Config, adapter_error, read_config, read_json
 from mlxmoe.formats.exl3 import reader as exl3
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.naming import rename
@@ -71,6 +71,8 @@ def weight_files(location: Path, folder: Path) -> list[Path]:
     names = shard_names(folder)
     if location.is_file() and location.name not in names:
         return [location]
+    if not names and (folder / "adapter_config.json").exists():
+        raise adapter_error(folder)
     if not names:
         pickled = " Its PyTorch .bin files can run code, so they are not opened." if any(folder.glob("*.bin")) else ""
         raise CheckpointError(f"{folder} has no .safetensors weights.{pickled} Download the model's safetensors files.")

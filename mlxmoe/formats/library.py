@@ -1,6 +1,7 @@
 """Lists the models that are already on this machine, and says which of them can run."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,14 @@ from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.errors import CheckpointError, Error
 from mlxmoe.formats import folders, hub, huggingface, ollama, stores
 from mlxmoe.formats.config import read_config
+from mlxmoe.formats.download import repo_folder
 from mlxmoe.formats.gguf.header import part_names
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.reader import architecture_of, is_gguf, read_container
 from mlxmoe.formats.reference import Reference
 from mlxmoe.formats.stores import Entry
+
+_SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,11 @@ def find(name: str) -> Entry | None:
     if len(matches := stores.containing(name, entries)) > 1:
         matches = [entry for entry in matches if not problem_of(entry)] or matches
         paths = {entry.path.resolve() for entry in matches}
-        matches = [entry for entry in matches if _original_of(entry) not in paths] or matches
+        matches = [entry for entry in matches if original_of(entry) not in paths] or matches
     return stores.only(name, matches) if matches else None
 
 
-def _original_of(entry: Entry) -> Path | None:
+def original_of(entry: Entry) -> Path | None:
     """The folder or file that a copy was made of, if it is still here."""
     source = stores.record_of(entry.path).get("source") if entry.origin == stores.COPY else None
     if not isinstance(source, str):
@@ -61,17 +65,34 @@ def _original_of(entry: Entry) -> Path | None:
 
 def files_of(entry: Entry) -> list[Path]:
     """A copy's files, or another model's weights, as far as they are there."""
-    path, found = entry.path, list[Path]()
+    if entry.origin == stores.COPY:
+        return converted_files(entry.path)
+    if entry.origin == stores.OLLAMA:
+        with suppress(Error):
+            return [blob for blob in ollama.blobs(entry.path) if os.path.lexists(blob)]
+        return []
+    if entry.reference and not hub.cached(entry.reference):
+        return weights_at(entry.path) + stores.unfinished_blobs(repo_folder(entry.reference.repo))
+    return weights_at(entry.path)
+
+
+def weights_at(location: Path) -> list[Path]:
+    """The weight files of a model's folder, or the parts of a GGUF file, as far as they are there."""
+    files: list[Path] = []
     with suppress(Error, OSError):
-        if entry.origin == stores.OLLAMA:
-            found = ollama.blobs(path)
-        elif entry.origin == stores.COPY:
-            found = [path / name for name in folders.file_names(path)]
-        elif path.is_dir():
-            found = [*path.glob("[!.]*.safetensors"), *stores.unfinished_blobs(path)]
+        if location.is_dir():
+            files = [location / name for name in huggingface.shard_names(location) if Path(name).name == name]
         else:
-            found = [path.with_name(name) for name in part_names(path.name)]
-    return [file for file in found if os.path.lexists(file)]
+            files = [location.with_name(name) for name in part_names(location.name)]
+    return [file for file in files if os.path.lexists(file)]
+
+
+def converted_files(copy: Path) -> list[Path]:
+    """The files that a conversion writes. Any other in the folder is the user's."""
+    names: list[str] = []
+    with suppress(OSError):
+        names = folders.file_names(copy)
+    return [copy / name for name in names if name in (*hub.SMALL_FILES, stores.RECORD) or _SHARD.fullmatch(name)]
 
 
 def size_of(files: list[Path]) -> int:
@@ -108,7 +129,7 @@ def is_unfinished(entry: Entry) -> bool:
 def _check(entry: Entry) -> None:
     record = stores.record_of(entry.path) if entry.origin == stores.COPY else {}
     if record.get("partial"):
-        if _original_of(entry) is None:
+        if original_of(entry) is None:
             raise CheckpointError(f"It holds only a part of {record.get('source')}, which is gone.")
         return
     if is_unfinished(entry):

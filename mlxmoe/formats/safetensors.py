@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxmoe.errors import CheckpointError
+from mlxmoe.formats.adapters import is_adapter_file
 from mlxmoe.formats.folders import without_litter
 from mlxmoe.formats.tensors import Region
 from mlxmoe.kernels.dtypes import itemsize
@@ -96,6 +97,7 @@ def shard_names(present: Collection[str], index: Mapping[str, Any]) -> list[str]
     weight_map = index.get("weight_map")
     listed = {str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
     files = [name for name in without_litter(present) if name.endswith(".safetensors") and "/" not in name]
+    files = [name for name in files if not is_adapter_file(name)]
     found = {name for name in files if name.startswith("model")} or set(files)
     listed, found = _without_sidecars(listed), _without_sidecars(found)
     # Some converted models carry the index of their source, which lists none of their own files.

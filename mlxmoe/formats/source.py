@@ -9,7 +9,7 @@ from pathlib import Path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import CheckpointError, OptionError
-from mlxmoe.formats import folders, hub, huggingface, library, ollama, safetensors, stores, tokenizer
+from mlxmoe.formats import adapters, folders, hub, huggingface, library, ollama, safetensors, stores, tokenizer
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.config import read_json
 from mlxmoe.formats.gguf import reader as gguf
@@ -107,7 +107,20 @@ def locate(source: Source, report: Report, check: Callable[[Checkpoint], object]
     found, entry = resolve(source), _entry_for(source)
     if entry and (entry.name != source or entry.origin != stores.HUB):
         report(Progress("note", f"Using {entry.name}, from {entry.origin}."))
-    return found if isinstance(found, Path) else hub.cached(found) or pull(found, report, check)
+    location = found if isinstance(found, Path) else hub.cached(found) or pull(found, report, check)
+    warn_of_adapter(source, location, report)
+    return location
+
+
+def adapter_of(location: Path) -> str | None:
+    """The file of an adapter that lies with a model, or that lay with the source of a converted one."""
+    return adapters.beside(location) or stores.record_of(location).get("adapter")
+
+
+def warn_of_adapter(source: Source, location: Path, report: Report) -> None:
+    file = adapter_of(location)
+    if file:
+        report(adapters.warning(str(source), file))
 
 
 def pull(reference: Reference, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mlxmoe.errors import StorageError
 from mlxmoe.files import write_error
+from mlxmoe.formats.folders import all_files
 from mlxmoe.sizes import format_size
 
 SUFFIX = ".mlxmoe-partial"
@@ -79,9 +80,10 @@ def staging(destination: Path, while_waiting: Callable[[], object]) -> Iterator[
 
 
 def publish(staged: Path, destination: Path, replace: bool) -> None:
-    for path in staged.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file)
+    for path in all_files(staged):
+        if not path.is_symlink():
+            with path.open("rb") as file:
+                os.fsync(file)
     if not (replace and destination.exists()):
         staged.rename(destination)  # fails, rather than overwrites, if something has appeared there
         return

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from mlxmoe.errors import CheckpointError, Error
 from mlxmoe.files import cache_folder
-from mlxmoe.formats import folders, ollama
+from mlxmoe.formats import adapters, folders, ollama
 from mlxmoe.formats.config import Config, read_json
 from mlxmoe.formats.gguf.variants import models_among
 from mlxmoe.formats.reference import Reference, revisions_in, snapshot_in
@@ -67,7 +67,9 @@ def record_of(copy: Path) -> Config:
 
 
 def copy_folders() -> list[Path]:
-    return sorted(cache_folder("models").glob("[!.]*/"))
+    """Without those in which a removed copy has left only the user's files."""
+    found = sorted(cache_folder("models").glob("[!.]*/"))
+    return [folder for folder in found if os.path.lexists(folder / RECORD) or os.path.lexists(folder / "config.json")]
 
 
 def _copies() -> Iterator[Entry]:
@@ -115,7 +117,8 @@ def _in_repository(folder: Path, repo: str) -> Iterator[Entry]:
         snapshot, reference = snapshot_in(folder, revision), Reference(repo, revision)
         if snapshot is None:
             continue
-        weights = frozenset(map(os.path.realpath, snapshot.glob("[!.]*.safetensors")))
+        files = [file for file in snapshot.glob("[!.]*.safetensors") if not adapters.is_adapter_file(file.name)]
+        weights = frozenset(map(os.path.realpath, files))
         if weights and weights not in seen:
             seen.add(weights)
             yield Entry(reference.place, HUB, snapshot, reference)

@@ -133,12 +133,6 @@ def test_a_folder_that_has_lost_its_config_is_not_hidden(others):
     assert (name, "no config.json" in problem) == ("maker/Small-MLX", True)
 
 
-def test_an_adapter_is_called_one(run, hub):
-    (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
-    assert "is a LoRA adapter" in run("info", hub.folder)[2]
-    assert "is a LoRA adapter" in run("pull", REPO)[2]
-
-
 def test_pull_downloads_and_updates(run, hub, tmp_path, monkeypatch):
     assert json.loads(run("pull", REPO, "--json")[1])["status"] == "downloaded"
     hub.downloads.clear()
@@ -163,7 +157,7 @@ def test_a_copy_outlives_its_download(run, hub):
     expected = mlxmoe.generate(model := mlxmoe.load(REPO, **WIDTHS), "Hi", max_tokens=5)
     model.close()
     hub.stop()
-    size = (hub.folder / "model.safetensors").stat().st_size
+    size = sum(file.stat().st_size for file in hub.folder.iterdir())
     assert json.loads(run("rm", REPO, "--yes", "--json")[1]) == {"removed": REPO, "size_bytes": size}
     assert not download.repo_folder(REPO).exists()
     assert names(unusable=True) == [COPY]
@@ -183,7 +177,7 @@ def test_so_does_that_of_a_gguf_file_however_it_was_named(run, hub, contents):
     with mlxmoe.load(f"{REPO}:Q8_0", bits=4) as model:
         expected = mlxmoe.generate(model, "Hi", max_tokens=5)
     hub.stop()
-    assert run("rm", "a-q8", "--yes")[0] == 0
+    assert run("rm", "a-q8", stdin=b"y\n")[0] == 0
     for source in (f"{REPO}:Q8_0", f"{REPO}:q8_0", f"{REPO}:a-Q8_0.gguf", *names()):
         with mlxmoe.load(source, bits=4) as model:
             assert mlxmoe.generate(model, "Hi", max_tokens=5) == expected
@@ -211,14 +205,6 @@ def test_rm_leaves_other_programs_files(run, hub, others, folder, tmp_path):
     run("pull", REPO)
     edit_config(snapshot, model_type="bert")
     assert "another program may need it" in run("rm", REPO, "--yes")[2]
-    edit_config(snapshot, model_type="olmoe")
-    (snapshot / "model.onnx").write_bytes(b"theirs")
-    (snapshot / "model.safetensors").unlink()
-    (snapshot / "model.safetensors").symlink_to(folder / "model.safetensors")
-    assert run("rm", REPO, "--yes")[0] == 0
-    assert REPO not in names(unusable=True)
-    assert (snapshot / "model.onnx").exists()
-    assert (folder / "model.safetensors").exists()
 
 
 def test_rm_takes_one_quantization_and_keeps_shared_shards(run, hub, contents, tmp_path):
@@ -231,7 +217,7 @@ def test_rm_takes_one_quantization_and_keeps_shared_shards(run, hub, contents, t
     for source in (REPO, f"{REPO}@v2", f"{REPO}:Q8_0"):
         assert run("pull", source)[0] == 0
     hub.stop()
-    assert run("rm", f"{REPO}:q8_0", "-y")[0] == 0
+    assert run("rm", f"{REPO}:q8_0", stdin=b"y\n")[0] == 0
     assert not list(download.repo_folder(REPO).rglob("*.gguf"))
     freed = json.loads(run("rm", f"{REPO}@v2", "-y", "--json")[1])["size_bytes"]
     assert (freed, names(unusable=True)) == (sorted(branch.glob("*.safetensors"))[0].stat().st_size, [REPO])

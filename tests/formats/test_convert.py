@@ -65,7 +65,7 @@ def test_the_output_is_valid_and_page_aligned(olmoe, tmp_path):
         assert set(file.keys()) == set(regions)
     assert min(region.offset for region in regions.values()) % 16384 == 0
     assert all(region.offset % np.gcd(region.nbytes, 16384) == 0 for region in regions.values())
-    assert json.loads((tmp_path / "out/mlxmoe.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "out/mlxmoe.json").read_text())["format_version"] == 2
 
 
 def test_a_copy_is_reused_until_its_source_changes(folder, home):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import tomllib
 from dataclasses import asdict
 from pathlib import Path
@@ -86,6 +87,29 @@ def test_so_is_one_whose_fingerprint_covers_the_files_that_macos_leaves(home, mo
     reports = []
     mlxmoe.load("acme/moe", bits=8, expert_bits=4, on_progress=reports.append).close()
     assert "convert" not in {report.stage for report in reports}
+
+
+def test_a_converted_copy_opens_without_its_download(home, moe):
+    copy = stored.rebuild(only("models/*"), home / "models" / only("models/*").name)
+    shutil.rmtree(moe)
+    with mlxmoe.load("acme/moe", bits=8, expert_bits=4, dtype="float32") as model:
+        tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(copy))
+
+
+@pytest.mark.parametrize("is_used_first", [False, True])
+def test_a_converted_copy_notices_weights_of_the_same_size_and_date(home, moe, is_used_first):
+    stored.rebuild(only("models/*"), home / "models" / only("models/*").name)
+    reports = []
+    if is_used_first:
+        for _ in range(2):  # before its record is brought up to date, and after
+            mlxmoe.load("acme/moe", bits=8, expert_bits=4, on_progress=reports.append).close()
+        assert "convert" not in {report.stage for report in reports}
+    time.sleep(0.02)  # longer than a tick of the file system's clock
+    weights = moe / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    os.utime(weights, (stored.MODIFIED, stored.MODIFIED))
+    mlxmoe.load("acme/moe", bits=8, expert_bits=4, on_progress=reports.append).close()
+    assert "convert" in {report.stage for report in reports}
 
 
 def test_expert_usage_is_found_and_read(home, moe, monkeypatch):

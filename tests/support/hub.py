@@ -9,6 +9,8 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from huggingface_hub.utils.sha import git_hash
+
 REPO, COMMIT = "acme/tiny", "c0ffee" + "0" * 34
 XET_CHUNK = 1 << 16
 
@@ -69,7 +71,7 @@ class Hub(ThreadingHTTPServer):
     def entries(self, commit):
         for name, path in self.files(commit).items():
             data = path.read_bytes()
-            entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            entry = {"type": "file", "path": name, "size": len(data), "oid": git_hash(data)}
             if is_weights(name):
                 entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
                 entry |= {"xetHash": xet_hash(name)} if self.has_xet else {}
