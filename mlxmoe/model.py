@@ -14,6 +14,7 @@ from mlxmoe.distributed.peers import invite
 from mlxmoe.engine.engine import Engine
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.thread import EngineThread
+from mlxmoe.experts.plan import CONTEXT_OPTION
 from mlxmoe.formats import tokenizer as tokenizers
 from mlxmoe.formats.copies import prepare
 from mlxmoe.formats.generation_config import recommended_sampling
@@ -92,6 +93,11 @@ class Model:
     def sampling(self) -> dict[str, Any]:
         """The generation options that the model's makers recommend for chat."""
         return dict(self._sampling)
+
+    @property
+    def is_context_capped(self) -> bool:
+        """True if the `context` option sets the context, rather than the model's own length or the memory."""
+        return self._runner.plan.context_reason == CONTEXT_OPTION
 
     def stats(self) -> Stats:
         """Never blocks, and is safe from any thread."""

@@ -25,6 +25,7 @@ from mlxmoe_chat.readings import Meter
 from mlxmoe_chat.screens.confirm import Confirm
 from mlxmoe_chat.session import Session
 from mlxmoe_chat.settings import Settings
+from mlxmoe_chat.widgets.completions import Completions
 from mlxmoe_chat.widgets.editor import Editor
 from mlxmoe_chat.widgets.panel import Panel, PanelLine
 from mlxmoe_chat.widgets.status import StatusLine
@@ -68,18 +69,20 @@ class ChatApp(App[None]):
         self._events: deque[Event] = deque()
         self._first_prompt, self._notices = prompt, notices
         self._editing: int | None = None  # the place of the message that the editor has a new version of
-        self._completions: list[str] = []
         self._meter = Meter()
         self.attachments: list[str] = []
         self.session = Session(settings, self._receive, chat)
         self.worker = Worker(self.session, lambda: self.post_message(self.News()))
-        self.transcript, self.editor, self.status = Transcript(), Editor(commands.completions), StatusLine()
+        self.transcript = Transcript()
+        self.status = StatusLine()
+        self.completions = Completions()
+        self.editor = Editor(lambda text: [each.line for each in commands.completions(text)])
         self.panel, self.panel_line = Panel(), PanelLine()
 
     def compose(self) -> ComposeResult:
         with Horizontal():
             with Vertical():
-                yield from (self.transcript, self.status, self.editor, self.panel_line)
+                yield from (self.transcript, self.status, self.completions, self.editor, self.panel_line)
             yield self.panel
         yield Footer()
 
@@ -149,8 +152,8 @@ class ChatApp(App[None]):
             case mlxmoe.Chunk():
                 self.status.progress = None
                 self.transcript.add_chunk(event)
-            case mlxmoe.Progress(stage="note" | "warning"):
-                self.transcript.add_notice(event.message, is_error=event.stage == "warning")
+            case mlxmoe.Progress(stage="warning"):
+                self.transcript.add_notice(event.message, is_error=True)
             case mlxmoe.Progress():
                 if event.stage in ("download", "convert") and event.message != getattr(
                     self.status.progress, "message", ""
@@ -182,7 +185,7 @@ class ChatApp(App[None]):
     def _update_status(self) -> None:
         waiting = max(0, self.worker.unfinished - 1)
         mode = EDITING if self._editing is not None else SELECTING if self.transcript.selected is not None else ""
-        self.status.show(self._completions, mode, waiting, len(self.attachments))
+        self.status.show(mode, waiting, len(self.attachments))
 
     # From the keys to the worker.
 
@@ -200,7 +203,7 @@ class ChatApp(App[None]):
 
     @on(Editor.Changed)
     def _on_typing(self) -> None:
-        self._completions = commands.completions(self.editor.text)
+        self.completions.show(commands.completions(self.editor.text))
         self._update_status()
 
     @on(Transcript.Clicked)

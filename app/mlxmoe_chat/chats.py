@@ -117,7 +117,7 @@ class Chat:
                 if self._was_changed_elsewhere():
                     self.id = _new_id()
                 self.updated = datetime.now().astimezone().isoformat()
-                data = self._as_json()
+                data = self.as_json()
                 files.write_atomically(self.path, data)
                 self.on_disk = data
         except OSError as error:
@@ -137,7 +137,7 @@ class Chat:
     def _was_changed_elsewhere(self) -> bool:
         return self.path.exists() and self.path.read_bytes() != self.on_disk
 
-    def _as_json(self) -> bytes:
+    def as_json(self) -> bytes:
         content = {"format": FORMAT, "version": VERSION} | {key: getattr(self, key) for key in DETAILS}
         content |= {"open": self.messages[-1].id if self.messages else None, "messages": self.tree}
         text = json.dumps(content, ensure_ascii=False, default=vars)  # indenting takes many times as long

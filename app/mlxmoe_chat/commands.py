@@ -1,5 +1,6 @@
 """The slash commands. The help screen, completion and the palette are all made from this table."""
 
+import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from mlxmoe_chat import files, settings
 from mlxmoe_chat.attachments import Attachment, attach, path_completions
 from mlxmoe_chat.chats import Chat, find_chat
 from mlxmoe_chat.events import Notice
+from mlxmoe_chat.export import export_chat
 from mlxmoe_chat.screens.confirm import Confirm
 from mlxmoe_chat.screens.help import HelpScreen
 from mlxmoe_chat.screens.models import ModelPicker
 from mlxmoe_chat.screens.picker import Choice, Picker
+from mlxmoe_chat.widgets.completions import Completion
 from mlxmoe_chat.widgets.markdown import code_blocks
 
 if TYPE_CHECKING:
@@ -34,6 +37,16 @@ class Command:
 
 COMMANDS: list[Command] = []
 SETTABLE = settings.SAMPLING | {name: settings.LOADING[name] for name in ("context", "cache")}
+# What /set is asked for, and has a command of its own.
+SET_ELSEWHERE = {
+    "system": "/system TEXT",
+    "model": "/model NAME",
+    "think": "/think on",
+    "nothink": "/think off",
+    "reasoning_effort": "/think MODE",
+    "theme": "Ctrl+P",
+}
+SWITCH_WORDS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
 MOST_NAMED = 5  # of the files that /read skips
 THINKING: dict[str, dict[str, Any]] = {
     # Templates disagree on the switch's name, and ignore those that they do not know.
@@ -64,20 +77,33 @@ def run_command(app: "ChatApp", text: str) -> None:
     name, *rest = text.split(maxsplit=1)
     found = next((each for each in COMMANDS if name.lower() in each.names), None)
     if found is None:
-        raise mlxmoe.Error(f"There is no command {name}; /? lists them. To send it as a message, put a space first.")
+        close = difflib.get_close_matches(name.lower(), [known for each in COMMANDS for known in each.names], 1, 0.75)
+        advice = f"did you mean {close[0]}?" if close else "/? lists them."
+        raise mlxmoe.Error(f"There is no command {name}; {advice} To send it as a message, put a space first.")
     found.run(app, "".join(rest).strip())
 
 
-def completions(text: str) -> list[str]:
-    """The whole lines that `text` could become."""
+def completions(text: str) -> list[Completion]:
+    """What `text` could become."""
     if not text.startswith("/") or "\n" in text or len(text) > 4096:
         return []
     name, space, rest = text.partition(" ")
-    if name == "/read" and space:
-        return [f"/read {path}" for path in path_completions(rest)]
-    arguments = {"/set": list(SETTABLE), "/think": list(THINKING), "/copy": ["code"]}.get(name, [])
-    lines = [f"{name} {argument}" for argument in arguments] if space else [n for each in COMMANDS for n in each.names]
-    return [line for line in lines if line.startswith(text)]
+    if not space:
+        return [found for each in COMMANDS if (found := _completion_of(each, text))]
+    if name == "/read":
+        return [Completion(f"/read {path}", path[path.rfind("/", 0, -1) + 1 :]) for path in path_completions(rest)]
+    arguments = {
+        "/set": {setting: help for setting, (_, help) in SETTABLE.items()},
+        "/think": dict.fromkeys(THINKING, ""),
+        "/copy": {"code": "one of the reply's code blocks"},
+    }.get(name, {})
+    return [Completion(f"{name} {each}", each, help) for each, help in arguments.items() if each.startswith(rest)]
+
+
+def _completion_of(command: Command, begun: str) -> Completion | None:
+    """A command is listed once, by the first of its names that begins so."""
+    name = next((name for name in command.names if name.startswith(begun)), None)
+    return Completion(name, name, command.help) if name else None
 
 
 @command("/clear /new", "", "Start a new chat")
@@ -171,10 +197,9 @@ def system(app: "ChatApp", text: str) -> None:
 def set_option(app: "ChatApp", text: str) -> None:
     session = app.session
     typed_name, value = [*re.split(r"[\s=]+", text.removeprefix("parameter "), maxsplit=1), ""][:2]  # as in ollama, too
-    name = {"temp": "temperature", "num_ctx": "context"}.get(typed_name, typed_name.replace("-", "_"))
+    name = settings.our_name(typed_name)
     if text:
-        if name not in SETTABLE:
-            raise mlxmoe.Error(f"Cannot set it: {settings.unknown_setting(name, SETTABLE)}")
+        _check_settable(name)
         if not value:
             raise mlxmoe.Error(f"Give a value: /set {name} VALUE.")
         if name == "cache":
@@ -195,7 +220,22 @@ def set_option(app: "ChatApp", text: str) -> None:
     )
 
 
+def _check_settable(name: str) -> None:
+    if name in SETTABLE:
+        return
+    if name in SET_ELSEWHERE:
+        raise mlxmoe.Error(f"/set does not change {name}. Use {SET_ELSEWHERE[name]}.")
+    if name in settings.ALL:
+        flag = "--" + name.replace("_", "-")
+        raise mlxmoe.Error(f"{name} is chosen when the chat starts: give {flag}, or put it in settings.toml.")
+    raise mlxmoe.Error(f"Cannot set it: {settings.unknown_setting(name, SETTABLE)}")
+
+
 def _parse(name: str, value: str) -> Any:
+    if SETTABLE[name][0] is bool:
+        if value.lower() not in SWITCH_WORDS:
+            raise mlxmoe.Error(f"{name} must be on or off, not {value!r}.")
+        return SWITCH_WORDS[value.lower()]
     if name == "stop":  # words, or texts in quotes
         texts = ("".join(groups) for groups in re.findall(r"""(?:"([^"]*)"|'([^']*)'|(\S+))""", value))
         return [text.replace("\\n", "\n").replace("\\t", "\t") for text in texts]
@@ -287,19 +327,18 @@ def delete(app: "ChatApp", wanted: str) -> None:
     app.push_screen(Confirm(question), decided)
 
 
-@command("/export", "[FILE]", "Write this chat as Markdown")
+@command("/export", "[FILE]", "Write this chat as Markdown or JSON")
 def export(app: "ChatApp", name: str) -> None:
     def write() -> None:
-        chat = app.session.chat
-        path = files.typed_path(name or f"chat-{chat.id}.md").absolute()
-        try:
-            with path.open("x", encoding="utf-8", errors="replace") as file:
-                file.write(chat.as_markdown())
-        except OSError as error:
-            raise mlxmoe.Error(f"Cannot export to {path}: {error.strerror}. Choose another name.") from None
+        path = export_chat(app.session.chat, name)
         app.session.emit(Notice(f"Exported to {path}"))
 
     app.submit(write)
+
+
+@command("/info", "", "Show the model's full name, and how it was loaded")
+def info(app: "ChatApp", _: str) -> None:
+    app.show(Notice("\n".join([f"Model: {app.session.choice.lasting_source}", *app.session.notes])))
 
 
 @command("/fold", "", "Show or hide reasoning and long messages")

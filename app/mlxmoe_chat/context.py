@@ -33,6 +33,10 @@ class Context:
     def limit(self) -> int:
         return self._model.stats().context_limit
 
+    @property
+    def can_be_raised(self) -> bool:
+        return self._model.is_context_capped
+
     def _count(self, text: str) -> int:
         text = text.encode(errors="replace").decode()  # the engine reports half a character, if it is sent
         pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))

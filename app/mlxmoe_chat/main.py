@@ -19,7 +19,10 @@ from mlxmoe_chat.visible import visible
 MLX_LM_SPELLINGS = {"system": ["--system-prompt"], "max_tokens": ["-m"], "temperature": ["--temp"]}
 ACTIONS: dict[type, Any] = {bool: argparse.BooleanOptionalAction, list: "append"}
 GRACE_SECONDS = 5
-WELCOME = "/model lists the models that suit this machine, as `mlxmoe recommend` does. F1 shows the keys."
+WELCOME = (
+    "/model lists the models that suit this machine, as `mlxmoe recommend` does. F1 shows the keys. "
+    "Chats are saved, and their prompts are cached on disk unless --disk-cache is 0."
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,8 +34,9 @@ def make_parser() -> Parser:
     parser = Parser(prog="mlxmoe-chat", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlxmoe {mlxmoe.__version__}")
     parser.add_argument("--resume", nargs="?", const="", metavar="CHAT", help="the latest chat, or one by id or name")
-    parser.add_argument("--prompt", "-p", help="the first message; - reads standard input")
-    parser.add_argument("--prompt-file", type=files.typed_path, metavar="FILE", help="the first message")
+    prompts = parser.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", "-p", help="the first message; piped text goes before it, and - is only that")
+    prompts.add_argument("--prompt-file", type=files.typed_path, metavar="FILE", help="the first message")
     parser.add_argument("--system-file", type=files.typed_path, metavar="FILE", help="the system prompt")
     usual = str(files.settings_file()).replace("%", "%%")
     parser.add_argument("--settings", type=files.typed_path, metavar="FILE", help=f"default: {usual}")
@@ -66,17 +70,22 @@ def _report(error: mlxmoe.Error) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(arguments).items() if value is not None}
     if arguments.system_file:
+        if "system" in flags:
+            raise mlxmoe.Error("Give either --system or --system-file, not both.")
         flags["system"] = files.read_text(arguments.system_file).strip()
     chat, problems = (None, []) if arguments.resume is None else _chat_to_resume(arguments.resume)
     from_file, last_used = settings.read_settings_file(arguments.settings), settings.last_model()
     chosen = settings.combine(from_file, _settings_of(chat), flags, last_used=last_used)
     prompt: str | None = files.read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
-    if prompt != "-" and sys.stdin.isatty() and sys.stdout.isatty():
+    if arguments.prompt != "-" and sys.stdin.isatty() and sys.stdout.isatty():
         notices = [Notice(problem, is_error=True) for problem in problems]
         return _open_window(chosen, chat, prompt, notices if last_used else [Notice(WELCOME), *notices])
-    if prompt in (None, "-"):
-        prompt = files.as_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "Standard input").removesuffix("\n")
-    if not prompt or not prompt.strip():
+    if arguments.prompt == "-" or prompt is None:
+        prompt = _read_standard_input()
+    elif not sys.stdin.isatty():
+        piped = _read_standard_input()
+        prompt = f"{piped}\n\n{prompt}" if piped.strip() else prompt
+    if not prompt.strip():
         raise mlxmoe.Error("There is no terminal and no prompt. Give one on standard input, or with --prompt.")
     for problem in problems:
         print(visible(problem), file=sys.stderr)
@@ -84,6 +93,10 @@ def _run(arguments: argparse.Namespace) -> int:
         print("--disk-cache is not used, as this reply is not saved. `mlxmoe generate` can use it.", file=sys.stderr)
     reply_once(chosen, chat, prompt)
     return 0
+
+
+def _read_standard_input() -> str:
+    return files.as_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "Standard input").removesuffix("\n")
 
 
 def _chat_to_resume(wanted: str) -> tuple[Chat, list[str]]:

@@ -41,12 +41,12 @@ class Session:
         self.chat.system = settings.system
         self.loading, self.sampling = dict(settings.loading), dict(settings.sampling)
         self.template_args: dict[str, Any] = {}
+        self.notes: list[str] = []  # on how the model was loaded
         self.saves = True
         self.saver = Saver(emit)
         self.is_replying = False
         self.cancel = threading.Event()
         self._dropped = 0  # turns that the latest prompt left out
-        self._has_mentioned_disk = False
 
     # The model.
 
@@ -56,6 +56,8 @@ class Session:
                 raise _Stopped
             if choice.is_remembered and progress.stage == "download":
                 raise mlxmoe.Error("It is no longer on this machine.")  # perhaps removed for its size
+            if progress.stage == "note":
+                self.notes.append(progress.message)
             self.emit(progress)
 
         self.emit(mlxmoe.Progress("load", f"Opening {choice.short_name}"))
@@ -63,6 +65,7 @@ class Session:
             mlxmoe.describe(choice.source, **choice.widths)  # so that a typing error does not cost the open model
         self.close()
         self.choice = choice
+        self.notes = []
         options = self.loading | {"cache_scope": CACHE_SCOPE}
         if not self.saves:  # there would be no chat whose /delete removes its prefixes
             options["disk_cache"] = 0
@@ -82,10 +85,10 @@ class Session:
         if self._is_completion(model):
             cause = "The chat template is off" if self.settings.raw else "This model has no chat template"
             self.emit(Notice(f"{cause}, so it runs as plain completion: it continues your text."))
-        if not self._has_mentioned_disk and re.search("[1-9]", str(size := options.get("disk_cache"))):
-            self._has_mentioned_disk = True
+        size = options.get("disk_cache")
+        if re.search("[1-9]", str(size)):
             size = size if isinstance(size, str) else decimal(int(size or 0))
-            self.emit(Notice(f"Prompts are cached on disk, up to {size}. --disk-cache 0 turns that off."))
+            self.notes.append(f"Prompts are cached on disk, up to {size}. --disk-cache 0 turns that off.")
 
     def close(self) -> None:
         self.saver.retry()
@@ -116,7 +119,9 @@ class Session:
                 self.load(self.choice)
             raise
         if self.context:
-            self.emit(Notice(f"The context is {self.context.limit:,} tokens."))
+            is_less = tokens is not None and self.context.limit < tokens
+            most = ", the most that this model can have" if is_less else ""
+            self.emit(Notice(f"The context is {self.context.limit:,} tokens{most}."))
 
     def report_fit(self, added: str, waiting: str) -> None:
         """Say how many tokens were just attached, and whether all that is `waiting` fits. Safe from any thread."""
@@ -128,7 +133,8 @@ class Session:
         turns = turns_of(list(self.chat.messages))
         oldest = context.already_dropped(turns)
         if left < 0:
-            verdict = "does not fit, with a reply, in the context of {:,}. Esc removes the files; or try /set context"
+            verdict = "does not fit, with a reply, in the context of {:,}. Esc removes the files"
+            verdict += "; or raise it with /set context" if context.can_be_raised else ""
         elif context.first_within(left, turns, oldest) > oldest:
             verdict = "fits in the context of {:,}, but the model will no longer see the oldest turns"
         else:

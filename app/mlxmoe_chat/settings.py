@@ -63,6 +63,17 @@ GENERAL: dict[str, tuple[type, str]] = {
 }
 ALL = GENERAL | WIDTHS | LOADING | SAMPLING
 
+# mlx-lm's, Ollama's and llama.cpp's names.
+SPELLINGS = {
+    "temp": "temperature",
+    "system_prompt": "system",
+    "num_ctx": "context",
+    "ctx_size": "context",
+    "num_predict": "max_tokens",
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
+
 # What a line that the parser refuses begins like, and the advice. The first that matches is given.
 TOML_MISTAKES = {
     r"{\\rtf": "This is a rich text file. Save it as plain text; in TextEdit, use Format > Make Plain Text.",
@@ -105,11 +116,18 @@ class Settings:
     raw: bool = False
 
 
-def unknown_setting(name: str, known: Mapping[str, object]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"there is no setting {name!r}; " + (
-        f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
-    )
+def our_name(typed: str) -> str:
+    """A setting's name, given in any case, as a flag, or as another program spells it."""
+    name = typed.lower().lstrip("-").replace("-", "_")
+    return SPELLINGS.get(name, name)
+
+
+def unknown_setting(typed: str, known: Mapping[str, object]) -> str:
+    name = our_name(typed)
+    begun = [each for each in known if len(name) > 2 and each.startswith(name)]
+    close = begun or difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
+    return f"there is no setting {typed!r}; {advice}"
 
 
 def read_settings_file(path: Path | None) -> dict[str, Any]:

@@ -23,7 +23,7 @@ async def test_a_reply_is_markdown_and_its_text_stays_text(talker, answer):
         await user.settle()
         assert user.contents == ["hi", answer]
         for text in (
-            "Use Vec<T> and [bold]x[/bold] then [/INST] ␛[31mred␇ <U+202E> 猫🐱",
+            "Use Vec<T> and [bold]x[/bold] then [/INST] ␛[31mred␇ &#x202e; 猫🐱",
             "[note]: kept",
             "def first():",
         ):
@@ -76,7 +76,7 @@ async def test_the_editor(talker):
 async def test_completion_help_and_the_palette(talker):
     async with chatting(talker) as user:
         await user.press(*"/s")
-        assert "/system  /set  /save" in user.screen
+        assert "/save    Name this chat" in user.screen
         await user.press("e", "tab", *"top_k", "tab", "3", "enter")
         assert user.session.sampling["top_k"] == 3
         await user.say("/?")

@@ -121,7 +121,7 @@ def test_nor_in_random_markdown_whether_streamed_or_whole():
             "|name|age|colour|\n|-|-|-|\n|Rumpelstiltskin|**9**|green or blue|",
             ["name: Rumpelstiltskin", "age: 9", "colour: green or blue"],
         ),
-        ("[a](b/猫) &amp; `&copy;`", ["a (b/猫) & &copy;"]),
+        ("[a](http://b/猫) `&copy;`", ["a (http://b/猫) &copy;"]),
         ("```py\nx\n```\n```main.py\ny\n```", ["x", "", "main.py", "y"]),
     ],
 )
@@ -129,3 +129,69 @@ def test_awkward_markdown_is_still_drawn_well(text, lines):
     document = GrowingMarkdown(30, PALETTE)
     document.set(text)
     assert [re.sub("─+", "─", " ".join(line.split())) for line in text_of(document)] == lines
+
+
+AS_WRITTEN = [
+    "2*3*7 = 42", "x**2 + y**2", "(a+b)*(c+d)*(e)", "2 * 3 * 7", "2 *3* 7", "2***3***4", "a*b + c*d", "π*r*r",
+    "-1*-2*-3", "__init__.py", "__init__", "_private_", "snake_case_name", "_a and b_", "__all__ and __name__",
+    "*args, **kwargs", "f(*args, **kwargs) or g(*a)", "count(*) and sum(*)", "'*' or '*'", "(*p)*(*q)",
+    "char **argv, int **b", "src/**/*.py", "**/build/**", "*.py or test_*", "*test*.py", "*.tar.*", "*/ and /*",
+    "a~~b~~c", "~/a and ~/b", r"C:\Users\_me\.cache\*.txt", r"\\server\share", r"\(x^2\) and \[y\]", r"\d+\.\d*",
+    "$a_1 * b_2 * c$", "dir\\\nnext", "Vec<T>", "<div>a</div>", "<std::vector>", "<me@example.com>", "<!-- note -->",
+    "&lt; and &amp;", "a[0](x) + b[1](y)",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("frame", ["{}", "So {} it is.", "({})", "- {}", "## {}", "| a |\n|---|\n| {} |"])
+def test_sums_names_and_paths_are_shown_as_written(frame):
+    for text in AS_WRITTEN:
+        whole, streamed = GrowingMarkdown(80, PALETTE), GrowingMarkdown(80, PALETTE)
+        whole.set(frame.format(text))
+        for piece in re.findall(r"(?s).{1,5}", frame.format(text)):
+            streamed.append(piece)
+        assert "".join(text.split()) in shown_words(whole)
+        assert "".join(text.split()) in shown_words(streamed)
+
+
+@pytest.mark.parametrize(
+    "text", ["12\n+ 30\n* 2\n- 4", "x\n=\n4", "x\n>= 3", "> 5 is large", "- > 5", ">>> 1 + 1\n2", "> a\n>= b", "___"]
+)
+def test_a_sign_that_begins_a_line_stays(text):
+    document = GrowingMarkdown(40, PALETTE)
+    document.set(text)
+    assert "".join("".join(text_of(document)).split()) == "".join(text.split())
+
+
+def test_random_sums_keep_every_character():
+    rng = random.Random(0)
+
+    def expression(depth):
+        if not depth:
+            return rng.choice(["2", "3.5", "x", "_y", "a_1", "__b__", "-4", "v[0]"])
+        sign = rng.choice(["{}", " {} "]).format(rng.choice(["*", "*", "**", "+", "-", "/", "<", ">", "^", "|"]))
+        return rng.choice(["{}", "({})", "f({})"]).format(
+            expression(depth - 1) + sign + expression(rng.randrange(depth))
+        )
+
+    for _ in range(400):
+        document, text = GrowingMarkdown(60, PALETTE), expression(4)
+        document.set(f"**So** {text}.")
+        assert shown_words(document) == f"So{text}.".replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "emphasized"),
+    [
+        ("This is **bold**, *slanted* and ~~gone~~.", ["bold", "slanted", "gone"]),
+        ("1. **Note:** a (***b c***)", ["Note:", "b c"]),
+        ("**2*3*7 = 42** in **__init__.py**", ["2*3*7 = 42", "__init__.py"]),
+        ('**`code`** and *"so"* and **src/**', ["code", '"so"', "src/"]),
+        ("这是**重要**的", ["重要"]),
+        ("> **Said** so\n>\n> 1. **twice**", ["Said", "twice"]),
+    ],
+)
+def test_emphasis_is_still_drawn(text, emphasized):
+    document = GrowingMarkdown(60, PALETTE)
+    document.set(text)
+    segments = [segment for line in document.lines for segment in line.simplify() if segment.style]
+    assert [each.text for each in segments if each.style.bold or each.style.italic or each.style.strike] == emphasized

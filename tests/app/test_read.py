@@ -80,7 +80,7 @@ async def test_paths_are_completed_and_tokens_counted(talker, project):
     (project.parent / "long").write_text("q" * 150)
     async with chatting(talker, context=300) as user:
         await user.press(*"/read sr", "tab")
-        assert "[id].js  a.py  b.txt  logo.png  node_modules/  sub dir/" in user.screen
+        assert "[id].js a.py b.txt logo.png node_modules/ sub dir/" in " ".join(user.app.completions.text.split())
         await user.press("s", "tab", "c", "tab")
         assert user.app.editor.text == "/read src/sub dir/c.py "
         await read("", "It fits in the context of 300.")

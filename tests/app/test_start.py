@@ -61,6 +61,8 @@ def test_flags_win_and_widths_stay_with_their_model():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("temp = 1", "did you mean temperature"),
+        ("num_ctx = 1", "did you mean context"),
         ("temprature = 1", "did you mean temperature"),
         ('temperature = "warm"', "temperature must be a number"),
         ("cache = 8GB", "not valid TOML.*line 1.*`cache = 8GB`. Text needs quotes"),
@@ -116,12 +118,16 @@ def test_the_model_last_used_is_not_downloaded_again_unasked(run, hub):
     assert run("--model", REPO, "-p", "hi", "-m", 1)[0] == run("-p", "hi", "-m", 1)[0] == 0
 
 
-def test_the_disk_cache_is_on_and_says_so(run, talker):
-    Chat(messages=[Message("user", "hi")]).save()
-    assert "cached on disk, up to 10GB" in run("--resume", "--model", talker, "-p", "hi")[2]
-    write_settings("disk_cache = 0")
-    assert "disk" not in run("--resume", "-p", "hi")[2]
-    assert "up to 1GB" in run("--resume", "-p", "hi", "--disk-cache", "1GB")[2]
+def test_piped_text_goes_before_the_prompt(run, talker, prompts, tmp_path):
+    (tmp_path / "question").write_text("Sum up")
+    run("--model", talker, "-p", "Sum up", stdin=b"one\r\ntwo\r\n")
+    run("--prompt-file", tmp_path / "question", stdin=b"one")
+    run("-p", "Sum up", stdin=b"\n")
+    run("-p", "-", stdin=b"one\n")
+    assert prompts == [["one\ntwo\n\nSum up"], ["one\n\nSum up"], ["Sum up"], ["one"]]
+    assert "not both" in run("--system", "a", "--system-file", tmp_path / "question")[2]
+    with pytest.raises(SystemExit):
+        run("-p", "a", "--prompt-file", tmp_path / "question")
 
 
 def test_a_reply_that_is_not_saved_leaves_nothing(run, olmoe, home):

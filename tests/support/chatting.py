@@ -58,7 +58,7 @@ async def chatting(model, size=(140, 45), chat=None, **options):
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
             user = User(pilot)
-            await user.until(lambda: app.transcript.entries and (app.session.model or not app.worker.unfinished))
+            await user.until(lambda: app.session.model or (app.transcript.entries and not app.worker.unfinished))
             await user.settle()
             yield user
     finally:

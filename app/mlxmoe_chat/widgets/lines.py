@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from textual.geometry import Region
@@ -15,7 +16,10 @@ Line = Sequence[Piece]
 
 
 class LinesWidget(Widget):
-    """Repaints only the lines that have changed, and never causes a layout. Text here is never markup."""
+    """Repaints only the lines that have changed, and never causes a layout. Text here is never markup.
+
+    A line that is too long ends with an ellipsis.
+    """
 
     ALLOW_SELECT = False
     _lines: Sequence[Line] = ()
@@ -41,7 +45,10 @@ class LinesWidget(Widget):
         segments = [
             Segment(piece, base) if isinstance(piece, str) else Segment(piece[0], base + piece[1]) for piece in pieces
         ]
-        return Strip(segments).adjust_cell_length(self.size.width, base)
+        line, width = Strip(segments), self.size.width
+        if cell_len(line.text.rstrip()) > width:
+            line = Strip([*line.crop(0, width - 1), Segment("…", base)])
+        return line.adjust_cell_length(width, base)
 
 
 def bar(shares: Sequence[tuple[float, Style]], width: int, rest: Style) -> Line:

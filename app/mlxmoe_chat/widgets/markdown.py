@@ -11,7 +11,6 @@ from functools import cache, lru_cache
 from itertools import dropwhile, pairwise
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich import markdown
 from rich.cells import cell_len
@@ -25,23 +24,14 @@ from textual.strip import Strip
 
 from mlxmoe_chat.visible import visible
 from mlxmoe_chat.widgets.code import highlighted, is_language
+from mlxmoe_chat.widgets.dialect import MAX_NESTING, PARSER
 from mlxmoe_chat.widgets.palette import Palette
 
 MAX_TAIL = 600  # characters that are drawn again as a reply grows
-MAX_NESTING = 64  # the parser drops what is deeper, and all that follows
 LEAST_COLUMN = 10  # cells; a table that cannot give each column this much is drawn as a list
-MARKUP = re.compile(r"&#?\w+;|[\s*_~`#>|:+\-=\\\[\]()<]")  # what drawing may use up
+MARKUP = re.compile(r"\\\||[\s*~`#>|:\-\[\]]")  # what drawing may use up
 CODE_SPAN, PIPE = re.compile(r"(`+)[^`\n]+\1"), re.compile(r"(?<!\\)\|")
-
-
-class _Parser(MarkdownIt):
-    def normalizeLink(self, url: str) -> str:
-        return visible(url)  # it is only shown
-
-
-# HTML, link definitions and images would each make text vanish: Vec<T>, "[note]: text", ![alt](place).
-PARSER = _Parser("commonmark", {"html": False, "maxNesting": MAX_NESTING})
-PARSER.enable(["strikethrough", "table"]).disable(["reference", "image"])
+COMPARISON = re.compile(r"\s*(?:(?:[-+*]|\d+[.)]) +)?>(?:\S| +\d(?!\d*[.)] ))")  # >= 3, > 5 or >>>, also in a list
 
 
 def code_blocks(text: str) -> list[str]:
@@ -60,18 +50,23 @@ class _Heading(markdown.Heading):
 
 
 class _Item(markdown.ListItem):
-    """Keeps the number that it was given, where Rich would count for itself."""
+    """Keeps its own number, where Rich would count; or its own bullet, which may be a plus, a minus or a times sign."""
 
-    number = ""
+    marker = ""
 
     @classmethod
     def create(cls, markdown: markdown.Markdown, token: Token) -> "_Item":
         item = cls()
-        item.number = token.info + token.markup
+        item.marker = token.info + token.markup
         return item
 
+    def render_bullet(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        return self._render(console, options, f" {self.marker} ")
+
     def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
-        label = f" {self.number.rjust(len(str(last_number - 1)) + 1)} "
+        return self._render(console, options, f" {self.marker.rjust(len(str(last_number - 1)) + 1)} ")
+
+    def _render(self, console: Console, options: ConsoleOptions, label: str) -> RenderResult:
         for line in console.render_lines(self.elements, options.update(width=options.max_width - len(label))):
             yield from (Segment(label, console.get_style("markdown.item.number")), *line, Segment.line())
             label = " " * len(label)
@@ -115,7 +110,7 @@ def _renderer(is_dark: bool) -> _Markdown:
 @lru_cache(maxsize=4)
 def _console(width: int, palette: Palette) -> Console:
     styles = {f"markdown.h{level}": palette.primary + Style(bold=True) for level in range(1, 7)}
-    styles |= {f"markdown.{name}": palette.primary for name in ("item.bullet", "item.number", "link", "link_url")}
+    styles |= {f"markdown.{name}": palette.primary for name in ("item.number", "link", "link_url")}
     styles |= {f"markdown.{name}": palette.muted for name in ("block_quote", "hr", "table.border")}
     styles |= {
         "markdown.code": palette.accent + Style(bgcolor=palette.code_background),
@@ -137,14 +132,16 @@ def draw_code(code: str, language: str, width: int, palette: Palette) -> list[St
 
 def draw_markdown(text: str, width: int, palette: Palette, style: Style | None = None) -> list[Strip]:
     lines: list[Strip] = []
-    for source, tokens in _blocks(text):
+    for written, tokens in _blocks(text):
+        source = written
         if tokens[0].type == "table_open":  # models seldom escape a pipe that is in code
             source = CODE_SPAN.sub(lambda code: PIPE.sub(r"\\|", code[0]), source)
             tokens = PARSER.parse(source)
         is_too_deep = max(token.level for token in tokens) >= min(MAX_NESTING, width // 3)
-        drawn = None if is_too_deep or _has_extra_cells(source, tokens) else _draw_block(tokens, width, palette, style)
+        is_misread = _has_extra_cells(source, tokens) or _has_false_quotation(source, tokens)
+        drawn = None if is_too_deep or is_misread else _draw_block(tokens, width, palette, style)
         if drawn is None or _has_lost_text(source, tokens, drawn):
-            drawn = draw(Text(source.rstrip()), width, palette, style)
+            drawn = draw(Text(written.rstrip()), width, palette, style)
         lines += [Strip([]), *drawn] if lines else drawn
     return lines
 
@@ -165,7 +162,6 @@ def _draw_block(tokens: list[Token], width: int, palette: Palette, style: Style 
             token.content = f"{token.info.strip()}\n{token.content}"
         for child in token.children or ():
             child.type = "hardbreak" if child.type == "softbreak" else child.type  # models mean their line ends
-            child.content = visible(child.content)  # an entity may have become a control character
     renderer = _renderer(palette.is_dark)
     renderer.parsed = tokens
     return list(dropwhile(lambda line: not line.cell_length, draw(renderer, width, palette, style)))
@@ -180,6 +176,13 @@ def _has_extra_cells(source: str, tokens: list[Token]) -> bool:
         if is_in_body and before.map and len(PIPE.findall(lines[before.map[0]].lstrip("> ").strip(" |"))) >= columns:
             return True
     return False
+
+
+def _has_false_quotation(source: str, tokens: list[Token]) -> bool:
+    """True if what the parser has taken for a quotation's mark is a sign, or a prompt."""
+    lines = source.split("\n")
+    spans = (token.map for token in tokens if token.type == "blockquote_open" and token.map)
+    return any(COMPARISON.match(line) for top, bottom in spans for line in lines[top:bottom])
 
 
 def _has_lost_text(source: str, tokens: list[Token], drawn: list[Strip]) -> bool:

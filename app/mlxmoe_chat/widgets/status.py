@@ -1,4 +1,4 @@
-"""The line above the editor: completions while a command is typed, and otherwise what is under way."""
+"""The line above the editor: what keys do now, or what is under way."""
 
 from rich.filesize import decimal
 
@@ -12,13 +12,10 @@ STAGES = {"download": "Downloading", "convert": "Converting", "load": "Loading",
 class StatusLine(LinesWidget):
     progress: mlxmoe.Progress | None = None
 
-    def show(self, completions: list[str], mode: str, waiting: int, attachments: int) -> None:
+    def show(self, mode: str, waiting: int, attachments: int) -> None:
         """`mode` says what keys do, while a message is being edited or is selected."""
         line: Line = []
-        if completions:
-            names = "  ".join(map(_last_name, completions[:60]))
-            line = ["Tab: ", (visible(names).replace("\n", " "), self.palette.primary)]
-        elif mode:
+        if mode:
             line = [(mode, self.palette.accent)]
         elif self.progress:
             line = self._progress_line(self.progress)
@@ -28,7 +25,7 @@ class StatusLine(LinesWidget):
 
     def _progress_line(self, progress: mlxmoe.Progress) -> Line:
         if not progress.total:
-            return [" ".join(visible(progress.message).split()) + "…"]
+            return [" ".join(visible(progress.message).split()).removesuffix(".") + "…"]
         done, total = progress.done, progress.total
         amount = (
             f"{done:,} of {total:,} tokens" if progress.stage == "prefill" else f"{decimal(done)} of {decimal(total)}"
@@ -38,9 +35,3 @@ class StatusLine(LinesWidget):
             *bar([(done / total, self.palette.primary)], 20, self.palette.faint),
             f" {amount}",
         ]
-
-
-def _last_name(completion: str) -> str:
-    """A command, its argument, or the last part of a path."""
-    command, _, argument = completion.partition(" ")
-    return argument[argument.rfind("/", 0, -1) + 1 :] or command
