@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import os
 import re
 import sys
@@ -49,6 +50,8 @@ def make_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
+    if sys.stdin is None:  # it was closed
+        sys.stdin = io.TextIOWrapper(io.BytesIO())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         return _run(arguments)
@@ -96,7 +99,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _read_standard_input() -> str:
-    return files.as_text(sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1), "Standard input").removesuffix("\n")
+    try:
+        data = sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1)
+    except OSError:  # nohup leaves it open only for writing
+        return ""
+    return files.as_text(data, "Standard input").removesuffix("\n")
 
 
 def _chat_to_resume(wanted: str) -> tuple[Chat, list[str]]:
