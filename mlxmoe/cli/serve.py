@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -111,9 +112,14 @@ def _public_name(source: str) -> str:
 
 
 def _log_to(handler: logging.Handler) -> None:
+    from mlxmoe.server.body import warn_once
+
     log = logging.getLogger("mlxmoe.server")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    # Warnings about a request may quote it, and Python would remember every one that it had shown.
+    warnings.filterwarnings("always", category=UserWarning, module="mlxmoe")
+    warnings.showwarning = lambda message, *_, **__: warn_once(repr(str(message))[1:-1])
 
 
 def _announce(name: str, url: str, as_json: bool) -> None:

@@ -62,13 +62,16 @@ def thinking(effort: Effort | None, is_enabled: bool | None = None) -> Json:
 class Format(Strict):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Json | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _flattened(cls, given: Any) -> Any:
         """Chat completions have the schema a level down."""
         inner = given.get("json_schema") if isinstance(given, dict) else None
-        return given | {"schema": inner.get("schema")} if isinstance(inner, dict) else given
+        return (
+            given | {"schema": inner.get("schema"), "strict": inner.get("strict")} if isinstance(inner, dict) else given
+        )
 
     @model_validator(mode="after")
     def _has_schema(self) -> "Format":
@@ -79,7 +82,8 @@ class Format(Strict):
     def options(self) -> Json:
         if self.type == "text":
             return {}
-        return {"json_schema": {"type": "object"} if self.schema_ is None else self.schema_}
+        schema = {"type": "object"} if self.schema_ is None else self.schema_
+        return {"json_schema": {"schema": schema, "strict": self.strict}}
 
 
 class Sampling(Body):

@@ -11,8 +11,12 @@ from mlxmoe.text.schemas import Schema, alternatives
 
 # Spaces are bounded, or a model that wants something else could write them for ever.
 PRELUDE = "ANY: /(?s:.*)/\nS: /[ \\n\\t]{1,24}/\n"
-JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}
-MOST_PROPERTIES = 63  # of one object outside JSON: a bit of llguidance's 64 says of each whether it has come
+_JSON_SPACE = r"\x20|\n[\x20\t]{0,40}"
+# It is lenient, since what a schema has beyond llguidance has been refused or reported before this is used.
+JSON_STYLE = {"whitespace_pattern": _JSON_SPACE, "lenient": True}
+# llguidance has room for 65,000 symbols, and each `S?` is one. So those that every property needs are written once.
+_PUNCTUATION = f'space: S?\ngap: /{_JSON_SPACE}/?\ncolon: gap ":" gap\ncomma: gap "," gap\n'
+MOST_PROPERTIES = 63  # of one object in any order: a bit of llguidance's 64 says of each whether it has come
 MOST_EXPANDED = 8_000_000  # characters
 _DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d+)?(Z|[+-]\d\d:\d\d)"
 _FORMATS = {
@@ -23,6 +27,7 @@ _FORMATS = {
 }
 _HEADER_REST = r"/(<\|channel\|>commentary)?( ?<\|constrain\|> ?json| json)?<\|message\|>/"  # gpt-oss's
 _BEYOND = ("allOf", "patternProperties", "prefixItems", "minProperties", "maxProperties")  # what we walk by ourselves
+_JSON_KEY = r'/"[^"\\\x00-\x1f]{0,64}"/'
 
 
 def literal(text: str) -> str:
@@ -47,7 +52,7 @@ class CallGrammar:
         self._size = 0
         self._arguments = {name: self._arguments_of(schema) for name, schema in schemas.items()}
         self._lead = markers(syntax.call.partition("$")[0])
-        self._from_name = self._rule(either(map(self._call, schemas)))
+        self._from_name = self._calls()
 
     def forced(self, many: bool, header: str) -> str:
         """Calls and nothing else."""
@@ -75,18 +80,27 @@ class CallGrammar:
     def _unmarked(self, many: bool) -> list[str]:
         """JSON at the start that names a tool is read as a call too."""
         found = []
+        start = "/\\s*(<\\|python_tag\\|>)?/"
+        more = self._rule(f'(S? "," {self._from_object()})*') if many else ""
         for name, arguments in self._arguments.items():
-            rest = f'S? "," S? {literal(as_json(self._syntax.keys[-1]))} S? ":" S? {arguments} S? "}}"'
+            rest = f'comma {literal(as_json(self._syntax.keys[-1]))} colon {arguments} space "}}"'
             named = f'/\\s*\\{{\\s*"name"\\s*:\\s*/ {literal(as_json(name))}'
-            start = "/\\s*(<\\|python_tag\\|>)?/"
-            more = f'(S? "," {self._from_object()})*' if many else ""
             found.append(f"{self._rule(f'{start} {named}', '[lazy]')} {rest}")
             listed = self._rule(start + " /\\s*\\[/ " + named, "[lazy]")
-            found.append(f'{listed} {rest} {more} S? "]"')
+            found.append(f'{listed} {rest} {more} space "]"')
         return found
 
     def _from_object(self) -> str:
-        return self._once(("objects",), lambda: either(map(self._object, self._arguments)))
+        """Any tool's object. What comes before the name is written once, or the parser would follow it for each."""
+        *others, name_key, arguments_key = (f'{literal(as_json(key))} S? ":" S?' for key in self._syntax.keys)
+
+        def make() -> str:
+            numbered = "".join(f'{key} /"[0-9]{{1,4}}"/ S? "," S? ' for key in others)
+            between = self._rule(f'S? "," S? {arguments_key}')
+            named = either(f"{literal(as_json(name))} {between} {rule}" for name, rule in self._arguments.items())
+            return f'S? "{{" S? {numbered}{name_key} {named} S? "}}"'
+
+        return self._once(("objects",), make)
 
     def _rest(self, many: bool) -> str:
         """What follows the first call."""
@@ -96,7 +110,7 @@ class CallGrammar:
         return f"{more} S? {sequence(syntax.after)}" if syntax.after else more
 
     def _whole(self, start: str) -> str:
-        return "\n".join([f"start: {start}", PRELUDE, *self._lines])
+        return "\n".join([f"start: {start}", PRELUDE, _PUNCTUATION, *self._lines])
 
     def _rule(self, body: str, options: str = "", is_terminal: bool = False) -> str:
         name = f"{'T' if is_terminal else 'r'}{len(self._lines)}"
@@ -118,39 +132,31 @@ class CallGrammar:
             before = part
         return " ".join(body)
 
-    def _call(self, name: str) -> str:
-        """From the first placeholder on."""
-        parts = markers(self._syntax.call.replace("$rest<|message|>", "$rest"))[len(self._lead) :]
-        arguments = f"S? {self._arguments[name]}" + (" S?" if parts[-1] != "$arguments" else "")
-        whole = self._object(name) + (" S?" if parts[-1] != "$object" else "") if "$object" in parts else ""
-        space = "S? " * (self._syntax.is_list and parts[0] == "$name" and not self._lead)
-        return space + self._pattern(
-            parts,
-            {
-                "$name": literal(name) + " S?" * ("$name\n" in self._syntax.call),
-                "$rest": _HEADER_REST,
-                "$arguments": arguments,
-                "$object": whole,
-            },
-        )
-
-    def _object(self, name: str) -> str:
-        values = ('/"[0-9]{1,4}"/', literal(as_json(name)), self._arguments[name])[-len(self._syntax.keys) :]
-        members = [
-            f'{literal(as_json(key))} S? ":" S? {value}' for key, value in zip(self._syntax.keys, values, strict=True)
-        ]
-        return 'S? "{" S? ' + ' S? "," S? '.join(members) + ' S? "}"'
+    def _calls(self) -> str:
+        """Any tool's call, from the first placeholder on."""
+        syntax = self._syntax
+        parts = markers(syntax.call.replace("$rest<|message|>", "$rest"))[len(self._lead) :]
+        space = " S?" if parts[-1] not in ("$object", "$arguments") else ""
+        if "$object" in parts:
+            return self._rule(self._pattern(parts, {"$object": self._from_object() + space}))
+        name_at, arguments_at = parts.index("$name"), parts.index("$arguments")
+        before = self._pattern(parts[:name_at], {})
+        before += " S?" if syntax.is_list and not name_at and not self._lead else ""
+        between = self._pattern(parts[name_at + 1 : arguments_at], {"$rest": _HEADER_REST})
+        between = self._rule(("S? " if "$name\n" in syntax.call else "") + f"{between} S?")
+        named = either(f"{literal(name)} {between} {rule}" for name, rule in self._arguments.items())
+        return self._rule(f"{before} {named}{space} {self._pattern(parts[arguments_at + 1 :], {})}")
 
     # Arguments.
 
     def _arguments_of(self, schema: Schema) -> str:
         self._root, notation = schema, self._syntax.notation
         if notation == "json":
-            return self._json({"type": "object"} | schema, is_root=True)
+            return self._json_in_any_order({"type": "object"} | schema, is_root=True)
         objects = [each for each in alternatives(schema, schema) if each.get("type", "object") == "object"]
         if not objects:
             raise ValueError("its parameters are not an object")
-        members = either(map(self._members, objects))
+        members = either(self._members(each, notation) for each in objects)
         brackets = {"python": "()", "gemma": "{}"}.get(notation)
         return self._rule(f'"{brackets[0]}" {members} "{brackets[1]}"' if brackets else members)
 
@@ -164,36 +170,59 @@ class CallGrammar:
             raise ValueError(f"with its references written out, it has over {MOST_EXPANDED:,} characters")
         return self._once(("json", styled), lambda: f"%json {styled}")
 
-    def _members(self, schema: Schema) -> str:
-        """In any order, and each at most once. Only an object that names no properties may have others."""
+    def _json_in_any_order(self, schema: Schema, is_root: bool = False) -> str:
+        """llguidance holds an object to its schema's order, so a model that skips ahead loses the earlier properties.
+
+        Objects, and the arrays that hold them, are therefore written out here wherever that can be done exactly.
+        """
+        found = alternatives(schema, self._root)
+        if any("allOf" in each for each in found) or not found:
+            return self._json(schema, is_root)
+
+        def rule_of(each: Schema) -> str:
+            if _can_write_out(each):
+                return self._container(each, each["type"], "json")
+            return self._json(each)
+
+        key = ("any order", as_json(found), str(id(self._root)) if "$ref" in as_json(found) else "")
+        return self._once(key, lambda: either(map(rule_of, found)))
+
+    def _members(self, schema: Schema, notation: str) -> str:
+        """In any order, and each at most once. Outside JSON, only an object that names no properties has others."""
         _refuse_beyond(schema)
         required, others = schema.get("required", []), schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, others) | schema.get("properties", {})
         properties = {key: value for key, value in properties.items() if value is not False or key in required}
-        between = {"python": 'S? "," S?', "gemma": '"," S?'}.get(self._syntax.notation, "S?")
+        between = {"json": "comma", "python": "comma", "gemma": '"," space'}.get(notation, "space")
         if not properties:
-            any_one = self._argument(r"/[A-Za-z0-9_.$-]{1,64}/", others) if others is not False else ""
+            any_one = self._argument(r"/[A-Za-z0-9_.$-]{1,64}/", others, notation) if others is not False else ""
             return f"({any_one} ({between} {any_one})*)?" if any_one else '""'
         if len(properties) > MOST_PROPERTIES:
             raise ValueError(f"an object has over {MOST_PROPERTIES} properties")
-        arguments = [self._argument(literal(key), value) for key, value in properties.items()]
+        spell = as_json if notation == "json" else str
+        arguments = [self._argument(literal(spell(key)), value, notation) for key, value in properties.items()]
+        other = ""
+        if notation == "json" and others is not False:
+            taken = either(literal(as_json(key)) for key in [*properties, *schema.get("properties", {})])
+            other = self._argument(self._rule(f"{_JSON_KEY} & ~{taken}", is_terminal=True), others, notation)
         name, needed = f"p{len(self._lines)}", len(set(required))
-        self._lines += [
-            f"{name}::_ : " + " | ".join(
-                f"{argument} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, argument in enumerate(arguments)
-            ),
-            f'{name}_rest::_ : "" {f"%if is_ones([0:{needed}])" if needed else ""} '
-            f"| {between} {name}::_ %if not(is_ones([0:{len(arguments)}]))",
-        ]  # fmt: skip
+        options = [f"{each} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(arguments)]
+        options += [f"{other} {name}_rest::_"] if other else []
+        may_end = f"%if is_ones([0:{needed}])" if needed else ""
+        may_go_on = "" if other else f"%if not(is_ones([0:{len(arguments)}]))"
+        self._lines.append(f"{name}::_ : {' | '.join(options)}")
+        self._lines.append(f'{name}_rest::_ : "" {may_end} | {between} {name}::_ {may_go_on}')
         return self._rule(f"{name}::0x0" + ("" if needed else ' | ""'))
 
-    def _argument(self, key: str, schema: Schema | bool) -> str:
+    def _argument(self, key: str, schema: Schema | bool, notation: str) -> str:
         syntax, schema = self._syntax, {"allOf": [schema]}
-        if syntax.notation == "python":
+        if notation == "json":
+            return f"{key} colon {self._json_in_any_order(schema)}"
+        if notation == "python":
             flags = ["True", "False"] * ({"type": "boolean"} in (found := alternatives(schema, self._root)))
             flags += ["None"] * ({"type": "null"} in found)
-            return self._rule(f'{key} "=" {either([self._json(schema), *map(literal, flags)])}')
-        if syntax.notation == "gemma":
+            return self._rule(f'{key} "=" {either([self._json_in_any_order(schema), *map(literal, flags)])}')
+        if notation == "gemma":
             return self._rule(f'{key} ":" {self._value(schema, "")}')
         head, tail = map(markers, syntax.argument.split("$value"))
         closing = self._pattern(tail[1:], {"$key": key})
@@ -220,7 +249,7 @@ class CallGrammar:
         is_flat, end = notation == "tags", f"S? {literal(closing)}" if closing else ""
         if is_flat and found and not any(each.get("type", "string") == "string" for each in found):
             words = ["True", "False"] * ({"type": "boolean"} in found)
-            return [f"S? {either([self._json(schema), *map(literal, words)])} {end}"]
+            return [f"S? {either([self._json_in_any_order(schema), *map(literal, words)])} {end}"]
         if not found:
             raise ValueError("no value fits one of its properties")
         options = []
@@ -233,24 +262,28 @@ class CallGrammar:
                         return options[-1:]  # any text will do
                 elif not is_flat and kind in ("array", "object"):
                     _refuse_beyond(each, (*_BEYOND, "enum"))
-                    options.append(f"{self._container(each, kind)} {end}")
+                    options.append(f"{self._container(each, kind, notation)} {end}")
                 elif kind == "scalar":
                     options.append(f"{self._json(each | {'type': ['number', 'boolean', 'null']})} {end}")
                 else:
-                    options.append(f"{'S? ' * is_flat}{self._json(each | {'type': kind})} {end}")
+                    options.append(f"{'S? ' * is_flat}{self._json_in_any_order(each | {'type': kind})} {end}")
         return options
 
-    def _container(self, schema: Schema, kind: str) -> str:
-        is_gemma = self._syntax.notation == "gemma"
+    def _container(self, schema: Schema, kind: str, notation: str) -> str:
         if kind == "object":
-            return f'"{{" {self._members(schema)} "}}"' if is_gemma else self._members(schema)
+            members = self._members(schema, notation)
+            return {"json": f'"{{" gap {members} gap "}}"', "gemma": f'"{{" {members} "}}"'}.get(notation, members)
         items, least, most = schema.get("items", {}), schema.get("minItems", 0), schema.get("maxItems")
-        item = self._value({"allOf": [items]}, "") if is_gemma else self._argument('"item"', items)
+        if notation == "json":
+            item, between = self._json_in_any_order({"allOf": [items]}), "comma"
+        elif notation == "gemma":
+            item, between = self._value({"allOf": [items]}, ""), '"," S?'
+        else:
+            item, between = self._argument('"item"', items, notation), ""
         more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        between = '"," S?' if is_gemma else ""
         rest = "" if most == 1 else f"({between} {item}){more}"
         body = '""' if most == 0 else f"({item} {rest}){'?' * (not least)}"
-        return f'"[" {body} "]"' if is_gemma else body
+        return {"json": f'"[" gap {body} gap "]"', "gemma": f'"[" {body} "]"'}.get(notation, body)
 
     def _string(self, schema: Schema, closing: str) -> str:
         opening, padding = ("", self._syntax.padding) if closing else (literal(GEMMA_QUOTE), "")
@@ -268,6 +301,16 @@ class CallGrammar:
         body = " & ".join([*(limits or ["ANY"]), f"~(ANY {literal(MINIMAX if is_nested else closing)} ANY)"])
         whole = f"{literal(padding) * bool(padding)} ({body}) {literal(padding + closing)}"
         return f"{opening} {self._rule(whole, is_terminal=True)}"
+
+
+def _can_write_out(schema: Schema) -> bool:
+    if schema.keys() & {*_BEYOND, "enum"}:
+        return False
+    if schema.get("type") == "array":
+        return isinstance(schema.get("items"), dict)
+    named = {*schema.get("properties", {}), *schema.get("required", [])}
+    is_possible = all(value is not False for value in schema.get("properties", {}).values())
+    return schema.get("type") == "object" and 0 < len(named) <= MOST_PROPERTIES and is_possible
 
 
 def _anchored(pattern: str) -> str:

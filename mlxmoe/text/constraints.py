@@ -1,7 +1,9 @@
 """Holds a reply to a grammar, with llguidance: its answer, or its tool calls. Its reasoning stays free."""
 
 import re
+import textwrap
 import threading
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +21,11 @@ from mlxmoe.text import call_syntax, reasoning
 from mlxmoe.text.call_grammar import JSON_STYLE, PRELUDE, CallGrammar, either, literal, sequence
 from mlxmoe.text.call_syntax import GEMMA_QUOTE, CallSyntax, as_json, markers
 from mlxmoe.text.detokenizer import spell_all
+from mlxmoe.text.enforceable import LIMITS, answer_schema, arguments_schema, cause_in
 from mlxmoe.text.reply import ReplyForm
-from mlxmoe.text.schemas import Schema, closed
+from mlxmoe.text.schemas import Schema
 
 MOST_CHARACTERS = 1_000_000  # of a constraint, or of all the tools' schemas
-_LIMITS = LLParserLimits(verbose_errors=False)
 _vocabularies: WeakKeyDictionary[TokenizerWrapper, LLTokenizer] = WeakKeyDictionary()
 _building = threading.Lock()
 
@@ -46,7 +48,8 @@ class Constraint:
     def advance(self, token: int) -> None:
         if token in self._ends:
             return
-        self._alive = [stage for stage in self._alive if stage.matcher.try_consume_tokens([token])]
+        # A matcher that has failed stays, so that `allowed` reports why.
+        self._alive = [each for each in self._alive if each.matcher.try_consume_tokens([token]) or _has_failed(each)]
         if met := next((stage for stage in self._alive if stage.following and stage.matcher.is_accepting()), None):
             self._alive = [*([] if met.matcher.is_stopped() else [met]), *_fresh(met.following)]
 
@@ -56,11 +59,15 @@ class Constraint:
         for stage in self._alive:
             if not stage.matcher.is_stopped():
                 bits |= np.frombuffer(stage.matcher.compute_bitmask(), np.uint8)[: len(bits)]
-            if stage.matcher.is_error() and "NoExtension" not in stage.matcher.get_error():
+            if _has_failed(stage):
                 raise OptionError(f"The constraint is too complex to follow: {_cause(stage.matcher.get_error())}")
         allowed = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool)
         allowed[self._ends] = any(not stage.following and stage.matcher.is_accepting() for stage in self._alive)
         return allowed
+
+
+def _has_failed(stage: Stage) -> bool:
+    return stage.matcher.is_error() and "NoExtension" not in stage.matcher.get_error()
 
 
 def _fresh(stages: Sequence[Stage]) -> list[Stage]:
@@ -73,8 +80,8 @@ def compile_stages(
     """Those with which a reply may begin. On the caller's thread, since it can take a while."""
     tokens, syntax = _tokens_of(tokenizer, vocabulary), form.reasoning
 
-    def stage(what: str, grammar: str, *following: Stage) -> Stage:
-        matcher = LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
+    def stage(what: str, grammar: str, *following: Stage, limits: LLParserLimits = LIMITS) -> Stage:
+        matcher = LLMatcher(tokens, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise OptionError(f"Cannot use the {what}: {_cause(matcher.get_error())}")
         if form.begun and form.start == "answer" and not following:
@@ -86,6 +93,18 @@ def compile_stages(
     def markers_stage(start: str, *following: Stage, rules: str = "") -> Stage:
         return stage("model's markers", f"start: {start}\n{PRELUDE}{rules}", *following)
 
+    def calls_stage(calls: CallSyntax) -> Stage:
+        functions = _callable_functions(options)
+        schemas = _enforced_schemas(functions, calls, options.forces_call)
+        limits = _limits_for_tools(len(functions))
+        try:
+            return stage("tools", _calls_grammar(options, form, calls, schemas), limits=limits)
+        except OptionError:  # each schema compiles alone, so together they are too large
+            if any(function.get("strict") for function in functions) or not any(schemas.values()):
+                raise
+        _warn_of("tools' schemas", [f"their arguments, as {len(functions):,} schemas are too many for one grammar"])
+        return stage("tools", _calls_grammar(options, form, calls, {name: {} for name in schemas}), limits=limits)
+
     bodies = []
     if options.constrains_answer and not options.forces_call:
         name = next(name for name in CONSTRAINTS if getattr(options, name) is not None)
@@ -95,7 +114,7 @@ def compile_stages(
             markers_stage(f"S? {sequence(markers(syntax.answer_opening))}", answer) if syntax and is_marked else answer
         )
     if form.calls and not (bodies and form.begun and form.start == "answer"):
-        bodies.append(stage("tools", _calls_grammar(options, form, form.calls)))
+        bodies.append(calls_stage(form.calls))
     if not syntax or form.start in ("closed", "answer"):
         return tuple(bodies)
     end, *rest = markers(syntax.closing)
@@ -116,7 +135,9 @@ def _answer_grammar(name: str, given: Any) -> str:
     _check_size(name, given)
     try:
         if name == "json_schema":
-            return LLMatcher.grammar_from_json_schema(closed(given), defaults=JSON_STYLE)  # type: ignore[arg-type]
+            found = answer_schema(given)
+            _warn_of(name, found.left_out)
+            return LLMatcher.grammar_from_json_schema(found.schema, defaults=JSON_STYLE)  # type: ignore[arg-type]
         if name == "choices":
             return f"start: CHOICE\nCHOICE: {either(map(literal, given))}"
         return grammar_from("regex" if name == "regex" else "grammar", given)
@@ -124,14 +145,29 @@ def _answer_grammar(name: str, given: Any) -> str:
         raise OptionError(f"Cannot use the {name}: {_cause(str(error))}") from None
 
 
-def _calls_grammar(options: GenerationOptions, form: ReplyForm, syntax: CallSyntax) -> str:
+def _callable_functions(options: GenerationOptions) -> list[dict[str, Any]]:
     functions = [tool["function"] for tool in options.tools]
+    if options.tool_choice not in ("auto", "required"):
+        functions = [function for function in functions if function["name"] == options.tool_choice]
     _check_size("tools", [function.get("parameters") for function in functions])
-    is_named = options.tool_choice not in ("auto", "required")
-    chosen = [function for function in functions if not is_named or function["name"] == options.tool_choice]
-    schemas = {each["name"]: _enforced_schema(each, syntax, options.forces_call) for each in chosen}
+    return functions
+
+
+def _limits_for_tools(count: int) -> LLParserLimits:
+    """Until a call has its name, every tool is still possible. So a step's work grows with their number."""
+    return LLParserLimits(
+        max_items_in_row=LIMITS.max_items_in_row + 4 * count,
+        initial_lexer_fuel=LIMITS.initial_lexer_fuel + 2000 * count,
+        step_lexer_fuel=LIMITS.step_lexer_fuel + 2000 * count,
+        step_max_items=LIMITS.step_max_items + 100 * count,
+        verbose_errors=False,
+    )
+
+
+def _calls_grammar(options: GenerationOptions, form: ReplyForm, syntax: CallSyntax, schemas: dict[str, Schema]) -> str:
+    many = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
     try:
-        grammar, many = CallGrammar(syntax, schemas), options.parallel_tool_calls and not is_named
+        grammar = CallGrammar(syntax, schemas)
     except ValueError as error:
         raise OptionError(f"Cannot use the tools: {_cause(str(error))}") from None
     if not (options.forces_call or options.constrains_answer):
@@ -140,21 +176,28 @@ def _calls_grammar(options: GenerationOptions, form: ReplyForm, syntax: CallSynt
     return grammar.forced(many, syntax.header.removeprefix(opened))
 
 
-def _enforced_schema(function: dict[str, Any], syntax: CallSyntax, is_forced: bool) -> Schema:
-    """A tool that is not strict is held to its schema only if its call is forced, and only if that can be done."""
-    schema = closed(function.get("parameters") or {"type": "object", "additionalProperties": False})
-    if not (function.get("strict") or is_forced):
-        return {}
-    try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema), limits=_LIMITS)
-        problem = problem or LLMatcher.validate_grammar(
-            CallGrammar(syntax, {function["name"]: schema}).forced(False, ""), limits=_LIMITS
-        )
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    if problem and function.get("strict"):
-        raise OptionError(f"Cannot use the strict tool {function['name']:.80}: {_cause(problem)}")
-    return {} if problem else schema
+def _enforced_schemas(functions: Sequence[dict[str, Any]], syntax: CallSyntax, is_forced: bool) -> dict[str, Schema]:
+    """A tool that is not strict is held to its schema only if its call is forced, and as far as that can be done."""
+    schemas: dict[str, Schema] = {function["name"]: {} for function in functions}
+    left_out = []
+    for function in functions:
+        name, is_strict = function["name"], bool(function.get("strict"))
+        if not (is_strict or is_forced):
+            continue
+        try:
+            found = arguments_schema(function.get("parameters"), is_strict, syntax)
+        except ValueError as error:
+            raise OptionError(f"Cannot use the strict tool {name:.80}: {_cause(str(error))}") from None
+        schemas[name] = found.schema
+        left_out += [f"in {name:.80}, {each}" for each in found.left_out]
+    _warn_of("tools' schemas", left_out)
+    return schemas
+
+
+def _warn_of(what: str, left_out: Sequence[str]) -> None:
+    if left_out:
+        listed = textwrap.shorten("; ".join(dict.fromkeys(left_out)), 500, placeholder=" ...")
+        warnings.warn(f"A part of the {what} is not enforced: {listed}.", stacklevel=1)
 
 
 def _check_size(name: str, given: Any) -> None:
@@ -166,9 +209,9 @@ def _check_size(name: str, given: Any) -> None:
 
 
 def _cause(message: str) -> str:
-    """Without the listing of the grammar that llguidance adds."""
-    lines = [line.strip() for line in message.splitlines() if not re.match(r"\s*(\d*\s*\||\^|$)", line)]
-    return f"{' '.join(lines):.300}".rstrip(".") + ". Change it."
+    if "symbols.len()" in message:
+        return "the grammar is larger than llguidance can hold. Give fewer or smaller schemas."
+    return f"{cause_in(message)}. Change it."
 
 
 def _tokens_of(tokenizer: TokenizerWrapper, vocabulary: int) -> LLTokenizer:

@@ -14,6 +14,7 @@ ANNOTATIONS = frozenset({
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator",
     "$schema", "$id", "$comment", "$defs", "definitions",
 })  # fmt: skip
+_COMBINING = {"allOf", "then", "else", "dependentSchemas", "dependencies"}
 _NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object", "list": "array"}
 _IMPLIED = {"properties": "object", "items": "array", "pattern": "string", "minLength": "string", "maxLength": "string"}
 
@@ -47,23 +48,29 @@ def item_of(found: list[Schema], place: int) -> Schema:
     return {"anyOf": [item(each) for each in found if each.get("type") == "array"] or [{}]}
 
 
+def subschemas(schema: Schema) -> list[Schema]:
+    """The schema itself, and those within it that describe a value. They are not copies."""
+    parts = [schema]
+    for part in parts:  # which grows
+        inner = [part.get("items"), part.get("additionalProperties"), part.get("additionalItems")]
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            inner += _dictionary(part.get(key)).values()
+        for key in ("allOf", "anyOf", "oneOf", "prefixItems", "items"):
+            inner += part[key] if isinstance(part.get(key), list) else []
+        parts += [each for each in inner if isinstance(each, dict)]
+    return parts
+
+
 def closed(schema: Schema) -> Schema:
     """A copy whose objects have only the properties that they name, unless they say otherwise.
 
     A model that may add others can go on adding them. Where parts are combined, closing one could rule out the rest.
     """
     copy: Schema = json.loads(json.dumps(schema))
-    parts = [copy]
-    for part in parts:  # which grows
-        inner = [part.get("items"), part.get("additionalProperties")]
-        inner += [
-            each for key in ("properties", "$defs", "definitions") for each in _dictionary(part.get(key)).values()
-        ]
-        inner += [
-            each for key in ("anyOf", "oneOf", "prefixItems") if isinstance(part.get(key), list) for each in part[key]
-        ]
-        parts += [each for each in inner if isinstance(each, dict)]
-        if "allOf" in part or (part.keys() & {"anyOf", "oneOf", "$ref"} and part.keys() & {"properties", "required"}):
+    parts = subschemas(copy)
+    for part in parts:
+        is_union = part.keys() & {"anyOf", "oneOf", "$ref"} and part.keys() & {"properties", "required"}
+        if is_union or part.keys() & _COMBINING:
             return schema
     for part in parts:
         named, required = _dictionary(part.get("properties")), part.get("required", [])

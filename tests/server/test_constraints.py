@@ -1,5 +1,6 @@
 """Each protocol's way of constraining a reply. The model's weights are random, so only a constraint can make it fit."""
 
+import json
 from typing import Literal
 
 import openai
@@ -7,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.agent_model import TEMPLATE
-from tests.support.serving import said, serving
+from tests.support.serving import said, serving, serving_apart
 
 
 class Pick(BaseModel, extra="forbid"):
@@ -39,6 +40,20 @@ def test_the_other_constraints(server):
         assert server.complete(extra_body=sent).choices[0].text in ("yes", "no")
     with pytest.raises(openai.BadRequestError, match="json_schema"):
         server.chat(stream=True, extra_body={"json_schema": {"type": "fruit"}})
+
+
+def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(olmoe):
+    def ask(strict):
+        schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+        wrapped = {"name": "a", "strict": strict, "schema": schema}
+        return server.chat(response_format={"type": "json_schema", "json_schema": wrapped})
+
+    with serving_apart("--model", olmoe) as (process, server):
+        assert [json.loads(ask(strict).choices[0].message.content) for strict in (False, None)] == [[1], [1]]
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            ask(True)
+        process.terminate()
+        assert process.stderr.read().count("is not enforced") == 1
 
 
 def test_a_forced_call(folder, tmp_path):

@@ -6,12 +6,13 @@ import re
 from typing import Annotated, Literal
 
 import pytest
+from llguidance import LLParserLimits
 from pydantic import BaseModel, ConfigDict, Field
 
 import mlxmoe
 from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import Completion
-from mlxmoe.text import call_syntax, reasoning
+from mlxmoe.text import call_syntax, constraints, reasoning
 from mlxmoe.text.chat_template import reply_form
 from mlxmoe.text.constraints import compile_stages
 from mlxmoe.text.prompts import Prompt
@@ -176,6 +177,109 @@ def test_an_object_has_only_its_named_properties_unless_it_says_otherwise(tokeni
     assert (refused_part(prompt, tokenizer, '[{"a": 1, "b": 2}]') is None) == fits
 
 
+BEYOND_LLGUIDANCE = {
+    "propertyNames": ({"type": "object", "propertyNames": {"type": "string"}}, {"k": 1}),
+    "uniqueItems": ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1]),
+    "uuid4": ({"type": "string", "format": "uuid4"}, "a"),
+    "the pattern": ({"type": "string", "pattern": "^(?!x)[a-z]+$"}, "a"),
+    "patternProperties": (
+        {"type": "object", "patternProperties": {"(?!x)": {}}, "additionalProperties": False},
+        {"k": 1},
+    ),
+}
+LOOSE = {name.replace(" ", "_"): schema for name, (schema, _) in BEYOND_LLGUIDANCE.items()}
+LOOSE |= {"pattern": {"type": "string", "pattern": "^[a-z]$"}, "n": {"type": "integer"}}
+FITTING = dict(zip(LOOSE, [*(value for _, value in BEYOND_LLGUIDANCE.values()), "a", 1], strict=True))
+
+
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(tokenizer):
+    with pytest.warns(UserWarning, match="not enforced") as caught:
+        prompt, _ = prompt_with(tokenizer, ReplyForm(), json_schema={"properties": LOOSE})
+    assert [name in str(warning.message) for warning in caught for name in BEYOND_LLGUIDANCE] == [True] * 5
+    assert refused_part(prompt, tokenizer, json.dumps(FITTING)) is None
+    for wrong in ({"n": "one"}, {"pattern": "A"}, {"uniqueItems": ["one"]}, {"the_pattern": 1}):
+        assert refused_part(prompt, tokenizer, json.dumps(FITTING | wrong))
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3-coder", "gemma4"])
+def test_so_is_a_forced_tools(tokenizer, family):
+    form = ReplyForm(None, call_syntax.SYNTAXES[family])
+    tools = [tool("a", **LOOSE, elsewhere={"$ref": "other.json"})]
+    with pytest.warns(UserWarning, match="in a, elsewhere.*uniqueItems") as caught:
+        prompt, _ = prompt_with(tokenizer, form, tools=tools, tool_choice="required")
+    assert len(caught) == 1
+    for arguments, fits in (({"uniqueItems": [1], "n": 1, "elsewhere": 1}, True), ({"n": "one"}, False)):
+        text = form.calls.write([{"name": "a", "arguments": arguments}])
+        assert (refused_part(prompt, tokenizer, text) is None) == fits
+
+
+def test_a_schema_in_openais_wrapper_is_enforced(tokenizer):
+    wrapped = {"name": "note", "strict": True, "schema": Note.model_json_schema()}
+    for given in (wrapped, {"type": "json_schema"} | wrapped, {"type": "json_schema", "json_schema": wrapped}):
+        prompt, _ = prompt_with(tokenizer, ReplyForm(), json_schema=given)
+        assert [refused_part(prompt, tokenizer, text) for text in ('{"text": "a"}', "1")] == [None, "1"]
+
+
+@pytest.mark.parametrize("family", ["hermes", "mistral", "gpt-oss", "qwen3-coder", "deepseek-v4", "lfm2"])
+def test_a_forced_call_takes_its_arguments_in_any_order(tokenizer, family):
+    syntax = call_syntax.SYNTAXES[family]
+    form = ReplyForm(None, syntax)
+    prompt, _ = prompt_with(tokenizer, form, tools=STRICT, tool_choice="required")
+
+    def fits(arguments):
+        text = syntax.write([{"name": "place-order", "arguments": arguments}])
+        return refused_part(prompt, tokenizer, text) is None
+
+    backwards = {"note": "a", "points": [{"label": "b", "x": 1}], "count": 2, "code": "AB", "unit": "c"}
+    assert fits(backwards)
+    assert not fits({key: value for key, value in backwards.items() if key != "code"})
+    assert not fits(backwards | {"points": [{"label": "b"}]})
+    assert not fits(backwards | {"other": 1})
+
+
+def test_a_call_in_json_has_each_argument_once_and_others_if_its_schema_says_so(tokenizer):
+    open_ended = tool("a", True, n={"type": "integer"})
+    open_ended["function"]["parameters"]["additionalProperties"] = {"type": "string"}
+    prompt, _ = prompt_with(tokenizer, ReplyForm(None, call_syntax.SYNTAXES["mistral"]), tools=[open_ended])
+    for arguments, fits in {
+        '"m": "", "n": 1, "no": ""': True,
+        '"n": ""': False,
+        '"m": 1': False,
+        '"n": 1, "n": 1': False,
+    }.items():
+        assert (refused_part(prompt, tokenizer, f"[TOOL_CALLS]a[ARGS]{{{arguments}}}") is None) == fits
+
+
+@pytest.mark.parametrize(("family", "choice"), [("hermes", "required"), ("hermes", "auto"), ("glm", "required")])
+def test_hundreds_of_tools(tokenizer, family, choice):
+    form = ReplyForm(None, call_syntax.SYNTAXES[family])
+    tools = [tool(f"tool_{n}", choice == "auto", **{f"p{n}": {"type": "boolean"}}) for n in range(700)]
+    prompt, _ = prompt_with(tokenizer, form, tools=tools, tool_choice=choice)
+    for key, fits in (("p698", True), ("p1", False)):
+        text = form.calls.write([{"name": "tool_698", "arguments": {key: True}}] * 2)
+        assert (refused_part(prompt, tokenizer, text) is None) == fits
+
+
+def test_tools_that_are_too_large_together(tokenizer, monkeypatch):
+    monkeypatch.setattr(constraints, "_limits_for_tools", lambda _: LLParserLimits(max_grammar_size=1000))
+    form = ReplyForm(None, call_syntax.SYNTAXES["hermes"])
+    tools = [tool(f"t{n}", **{f"p{n}_{m}": {"type": "boolean"} for m in range(30)}) for n in range(20)]
+    with pytest.warns(UserWarning, match="20 schemas are too many"):
+        prompt, _ = prompt_with(tokenizer, form, tools=tools, tool_choice="required")
+    for name, fits in (("t1", True), ("other", False)):
+        text = form.calls.write([{"name": name, "arguments": {"any": 1}}])
+        assert (refused_part(prompt, tokenizer, text) is None) == fits
+    with refuses("Cannot use the tools"):
+        prompt_with(tokenizer, form, tools=[*tools, tool("strict", True)], tool_choice="required")
+
+
+def test_a_reply_goes_on_after_a_quoted_strict_call(tokenizer):
+    form = ReplyForm(None, call_syntax.SYNTAXES["hermes"])
+    prompt, options = prompt_with(tokenizer, form, tools=STRICT, parallel_tool_calls=False)
+    text = 'Not `<tool_call>{"name": "place", "arguments": {"text": "a"}}</tool_call>`, though.'
+    assert (refused_part(prompt, tokenizer, text), read(form, options, text)) == (None, ("", text, []))
+
+
 def test_tools_and_a_schema_together(tokenizer):
     form = ReplyForm(None, call_syntax.SYNTAXES["hermes"])
     prompt, options = prompt_with(tokenizer, form, tools=STRICT, json_schema=Note)
@@ -215,7 +319,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema: .*uniqueItems"),
+        ({"json_schema": {"strict": True, "schema": {"uniqueItems": True}}}, "json_schema: .*uniqueItems"),
+        ({"json_schema": {"name": "a", "parameters": {"type": "object"}}}, "any JSON, as 'name' is no keyword"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema: "),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: .*minimum"),
         ({"json_schema": {"const": "a" * 2_000_000}}, "more than 1,000,000"),
