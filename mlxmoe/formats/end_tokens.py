@@ -9,7 +9,7 @@ import re
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from tokenizers import AddedToken
 
-from mlxmoe.formats.template_limits import limited_rendering
+from mlxmoe.formats import template_sandbox
 
 # These end a reply in any vocabulary that has them as added tokens. llama.cpp stops at them too.
 USUAL_END_TOKENS = (
@@ -62,7 +62,9 @@ def _end_of_turn(tokenizer: TokenizerWrapper) -> int | None:
 def _laid_out(tokenizer: TokenizerWrapper, messages: list[dict[str, str]]) -> str:
     """The template's text, or nothing if it is missing or fails. That is reported when a prompt needs it."""
     try:
-        with limited_rendering(tokenizer.chat_template, seconds=_PROBE_SECONDS):
+        if tokenizer._chat_template or tokenizer.chat_template is None:  # mlx-lm has some templates in Python
             return str(tokenizer.apply_chat_template(messages, tokenize=False))
+        variables = tokenizer.special_tokens_map | {"enable_thinking": tokenizer.has_thinking}
+        return template_sandbox.render(tokenizer.get_chat_template(), messages, variables, _PROBE_SECONDS)
     except Exception:  # a template is a program, and can raise anything
         return ""

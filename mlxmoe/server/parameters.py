@@ -53,9 +53,8 @@ def in_range_of(option: str, default: Any = None, **own: Any) -> Any:
 def thinking(effort: Effort | None, is_enabled: bool | None = None) -> Json:
     """The template's variables. Asked nothing, it keeps its own default."""
     variables: Json = {}
-    if effort:  # templates know three efforts, or only a switch
-        nearest = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": nearest.get(effort, effort)}
+    if effort:  # the engine finds the nearest that the template knows
+        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     return variables if is_enabled is None else variables | {"enable_thinking": is_enabled}
 
 

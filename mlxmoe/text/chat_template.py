@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,12 +25,13 @@ from mlxmoe.text.reply import ReplyForm
 from mlxmoe.text.template import Message, Messages, Template, said, template_of
 
 _CUT = f"cut{BREAK[::-1]}"  # where a message that is to be continued ends
+_MOST_AFTER_OPENING = 200  # characters that a system message may add to it, as with SmolLM3's /no_think
 
 
 @dataclass(frozen=True)
 class Layout:
     text: str
-    history: str  # the same without the opening of the reply
+    opening: str  # the end of the text, which opens the reply; the next turn's prompt may have it otherwise
     form: ReplyForm
     control_tokens: ControlTokens
     stops: tuple[str, ...] = ()
@@ -100,47 +101,71 @@ def _lay_out(messages: Messages, options: GenerationOptions, template: Template)
     is_patterns = isinstance(options.prompt_format, str) and isinstance(FORMATS[options.prompt_format], PromptFormat)
     variables = {
         name: control.defuse(value) if name in ("tools", "documents") else value
-        for name, value in options.template_args.items()
+        for name, value in template.thinking.translated(options.template_args).items()
     }
-    last, messages = messages[-1], [_defused(message, template) for message in messages]
-    if tools := control.defuse(options.offered_tools):
-        if is_patterns or template.shows_tools:
-            variables["tools"] = tools
-        elif template.shows_tools_after_system:
-            variables["tools"], messages = tools, history.with_one_opening_system([said("system", ""), *messages])
+    last = messages[-1]
+    messages = [_defused(message, template) for message in messages]
+    if options.offered_tools:
         if not (is_patterns or template.call_syntax):
             raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
-        if template.call_syntax and "tools" not in variables:
-            messages = history.with_tools(messages, tools, template.call_syntax)
+        listed = _listed_tools(options)
+        if is_patterns:
+            variables["tools"] = listed
+        elif template.shows_tools or template.shows_tools_after_system:
+            variables["tools"] = control.defuse(list(map(template.with_whole_schema, listed)))
+            if not template.shows_tools:
+                messages = history.with_one_opening_system([said("system", ""), *messages])
+        elif template.call_syntax:
+            messages = history.with_tools(messages, control.defuse(listed), template.call_syntax)
     ending = messages.pop() if options.continue_final_message else None
-    if ending and ending["content"]:
+    continues_content = bool(ending and ending["content"])
+    if ending and continues_content:
         messages.append(ending | {"content": ending["content"] + _CUT})
-    render = partial(_render, template=template, variables=variables, is_patterns=is_patterns)
-    text, settled = render(messages, opens_reply=not (ending and ending["content"]))
+    versions = [messages] if is_patterns or not messages else history.versions(messages, template)
+    text, opening = _render(versions, not continues_content, template, variables)
     form = reply_form(text, template.reasoning)
     if ending:
-        text, form = _continued(text, ending, form)
+        opened = text
+        text, form = _continued(opened, ending, form)
+        opening += text[len(opened) :]
         form = replace(form, begun=last["content"] or last.get("reasoning_content", ""))
-    return Layout(text, settled, replace(form, calls=template.call_syntax if tools else None), control)
+    calls = template.call_syntax if options.offered_tools else None
+    return Layout(text, opening, replace(form, calls=calls), control)
+
+
+def _listed_tools(options: GenerationOptions) -> list[Mapping[str, Any]]:
+    """The tools for the template's list. A deferred one is described by a message instead, unless it is forced."""
+    listed = [
+        tool
+        for tool in options.offered_tools
+        if not tool.get("defer_loading") or tool["function"]["name"] == options.tool_choice
+    ]
+    # With no list at all, a template would not say how to write a call.
+    tools = listed or options.offered_tools[:1]
+    return [{key: value for key, value in tool.items() if key != "defer_loading"} for tool in tools]
 
 
 def _render(
-    messages: Messages, opens_reply: bool, template: Template, variables: Mapping[str, Any], is_patterns: bool
+    versions: Iterable[Messages], opens_reply: bool, template: Template, variables: Mapping[str, Any]
 ) -> tuple[str, str]:
-    """The first version that the template accepts: with and without the reply's opening."""
-    errors, tried = [], None
-    for version in [messages] if is_patterns or not messages else history.versions(messages, template):
+    """The text of the first version of the history that the template accepts, and its end that opens the reply."""
+    errors = []
+    tried = None
+    for version in versions:
         if version == tried:
             continue
+        tried = version
         for given in _versions_of(variables):
             try:
-                text, tried = template.render(version, opens_reply, given), version
-                return text, template.render(version, False, given) if opens_reply else text
+                text = template.render(version, opens_reply, given)
             except (LimitReached, TemplateSyntaxError):
                 raise
             except Exception as error:
                 errors.append(error)
-        tried = version
+                continue
+            usual = template.reply_opening(version[-1]["role"], given) if opens_reply and version else ""
+            start = text.rfind(usual, -len(usual) - _MOST_AFTER_OPENING)
+            return text, text[start:] if start >= 0 else ""
     raise errors[0]
 
 

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 from mlxmoe.errors import OptionError
 from mlxmoe.text.call_syntax import SYNTAXES, CallSyntax, as_json
 from mlxmoe.text.template import Message, Messages, Template, said
+
+NO_RESULT = "This call has no result."
 
 
 def checked(given: Any) -> Message:
@@ -56,6 +59,7 @@ def with_tools(messages: Messages, tools: Sequence[Any], syntax: CallSyntax) -> 
 
 def versions(messages: Messages, template: Template) -> Iterator[Messages]:
     """First the least change with which nothing is left out; then others, for a template that refuses that."""
+    messages = _paired(messages)
     roles = [message["role"] for message in messages]
     has_calls = any("tool_calls" in message for message in messages)
     if roles[0] == "system" and not template.shows_first_system:
@@ -129,36 +133,84 @@ def _rounds(messages: Messages) -> list[Messages]:
     return rounds
 
 
-def _answers(calls: list[dict[str, Any]], results: Messages) -> list[int]:
-    """For each result, the place of its call: by its id, or else by its order."""
-    places = {str(call.get("id")): place for place, call in enumerate(calls)}
-    is_unique = len(places) == len(calls)
-    return [
-        places[key] if is_unique and (key := str(result.get("tool_call_id"))) in places else min(n, len(calls) - 1)
-        for n, result in enumerate(results)
-    ]
+def _paired(messages: Messages) -> Messages:
+    """Each message with calls is followed by their results, in the order of the calls. Most templates show no ids."""
+    rounds: list[_Round] = []
+    awaiting: dict[str, _Round] = {}  # by the id of a call that has no result yet
+    for message in messages:
+        if message["role"] == "tool" and rounds:
+            awaiting.pop(str(message.get("tool_call_id")), rounds[-1]).results.append(message)
+        else:
+            rounds.append(_Round(message))
+            ids = [str(call["id"]) for call in message.get("tool_calls", ()) if "id" in call]
+            awaiting |= dict.fromkeys(ids, rounds[-1])
+    return [message for each in rounds for message in each.in_order()]
+
+
+@dataclass
+class _Round:
+    """A message, and the results that belong to it."""
+
+    first: Message
+    results: Messages = field(default_factory=list)
+
+    def in_order(self) -> Messages:
+        calls = self.first.get("tool_calls")
+        if not calls or not self.results:
+            return [self.first, *self.results]
+        answers, strays = self._results_of_each_call(calls)
+        while answers and not answers[-1]:
+            answers.pop()
+        if len({str(call.get("id")) for call in calls}) < len(calls):  # some templates find a result's call by its id
+            calls = [call | {"id": f"call_{place}"} for place, call in enumerate(calls)]
+        ordered = [self.first | {"tool_calls": calls}]
+        for call, own in zip(calls, answers, strict=False):
+            result = _joined(own) if own else said("tool", NO_RESULT)
+            ordered.append(result | {"tool_call_id": call["id"]} if "id" in call else result)
+        return ordered + ([_as_user(strays)] if strays else [])
+
+    def _results_of_each_call(self, calls: list[dict[str, Any]]) -> tuple[list[Messages], Messages]:
+        """Results go to calls by id, and the others by order. The second list has those that are left over."""
+        answers: list[Messages] = [[] for _ in calls]
+        places: dict[str, list[int]] = {}  # some clients give every call the same id
+        for place, call in enumerate(calls):
+            if "id" in call:
+                places.setdefault(str(call["id"]), []).append(place)
+        others = []
+        for result in self.results:
+            waiting = places.get(str(result.get("tool_call_id")))
+            if waiting:
+                answers[waiting.pop(0) if len(waiting) > 1 else waiting[0]].append(result)
+            else:
+                others.append(result)
+        unanswered = [own for own in answers if not own]
+        for own, result in zip(unanswered, others, strict=False):
+            own.append(result)
+        return answers, others[len(unanswered) :]
 
 
 def _one_call_each(messages: Messages) -> Messages:
     result = []
     for first, *results in _rounds(messages):
-        calls = first.get("tool_calls", [])
-        own = [[said("assistant", "", tool_calls=[call])] for call in calls] or [[first]]
-        own[0][0] = first | ({"tool_calls": calls[:1]} if calls else {})
-        for place, answer in zip(_answers(calls, results), results, strict=True):
-            own[place].append(answer)
-        result += [message for each in own for message in each]
+        calls = first.get("tool_calls")
+        if not calls:
+            result += [first, *results]
+            continue
+        for place, call in enumerate(calls):
+            speaker = first if place == 0 else said("assistant", "")
+            result += [speaker | {"tool_calls": [call]}, *results[place : place + 1]]
     return result
 
 
 def _with_ids(messages: Messages, make: Callable[[int, str, Any], str]) -> Messages:
     """`make` takes a call's number in the conversation, its name and its id."""
-    result, count = [], 0
+    result = []
+    count = 0
     for first, *results in _rounds(messages):
         if calls := first.get("tool_calls"):
             ids = [make(n, call["function"]["name"], call.get("id")) for n, call in enumerate(calls, count)]
-            places, count = _answers(calls, results), count + len(calls)
-            results = [each | {"tool_call_id": ids[place]} for place, each in zip(places, results, strict=True)]
+            count += len(calls)
+            results = [each | {"tool_call_id": id} for each, id in zip(results, ids, strict=False)]
             first = first | {"tool_calls": [call | {"id": id} for call, id in zip(calls, ids, strict=True)]}
         result += [first, *results]
     return result
@@ -174,9 +226,13 @@ def _results_as_user(messages: Messages, only_strays: bool, has_calls: bool = Tr
     for first, *results in _rounds(messages):
         head, results = ([], [first, *results]) if first["role"] == "tool" else ([first], results)
         if results and not (only_strays and ("tool_calls" in first or not has_calls)):
-            results = [_joined([said("user", f"Result of a tool:\n{each['content']}") for each in results])]
+            results = [_as_user(results)]
         result += head + results
     return result
+
+
+def _as_user(results: Messages) -> Message:
+    return _joined([said("user", f"Result of a tool:\n{result['content']}") for result in results])
 
 
 def _with_reasoning(messages: Messages) -> Messages:

@@ -10,7 +10,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions, is_whole
 from mlxmoe.text import history
-from mlxmoe.text.chat_template import lay_out, reply_form
+from mlxmoe.text.chat_template import Layout, lay_out, reply_form
 from mlxmoe.text.constraints import Stage, compile_stages
 from mlxmoe.text.control_tokens import BREAK, ControlTokens
 from mlxmoe.text.detokenizer import CONTEXT, decode
@@ -23,6 +23,7 @@ PromptLike = str | Messages | Sequence[int]
 FOR_CONVERSATIONS = ("system", "prompt_format", "tools", "continue_final_message")
 PIECE = 16384  # characters
 TOKENS_OF_A_CUT = 32  # more than cutting a word or a special token in two can add
+CHARACTERS_BEFORE_OPENING = 256  # more than any token has
 
 
 class TooLong(Exception):
@@ -117,11 +118,18 @@ def _conversation(given: Sequence[Any], options: GenerationOptions, tokenizer: T
             raise OptionError("The messages already begin with a system message. Leave out the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
     layout = lay_out(messages, options, tokenizer)
-    _check_length(max(layout.text, layout.history, key=len).replace(BREAK, ""), tokenizer, most)
-    # A template writes its own start token.
-    tokens, settled = (
-        _encode(text, tokenizer, control=layout.control_tokens) for text in (layout.text, layout.history)
-    )
+    _check_length(layout.text.replace(BREAK, ""), tokenizer, most)
+    tokens = _encode(layout.text, tokenizer, control=layout.control_tokens)  # a template writes its own start token
     added = tokenizer.get_added_vocab() if layout.stops else {}
     ends = tuple(added[stop] for stop in layout.stops if stop in added)
-    return Prompt(tokens, common_length(tokens, settled), layout.stops, ends, form=layout.form)
+    return Prompt(tokens, len(tokens) - _opening_length(layout, tokenizer), layout.stops, ends, form=layout.form)
+
+
+def _opening_length(layout: Layout, tokenizer: TokenizerWrapper) -> int:
+    """How many of the prompt's last tokens depend on the reply's opening, which can join the text before it."""
+    if not layout.opening:
+        return 0
+    tail = layout.text[-len(layout.opening) - CHARACTERS_BEFORE_OPENING :]
+    opened = _encode(tail, tokenizer, control=layout.control_tokens)
+    closed = _encode(tail.removesuffix(layout.opening), tokenizer, control=layout.control_tokens)
+    return len(opened) - common_length(opened, closed)

@@ -1,24 +1,29 @@
 """A chat template, and what it can do, which is learned by giving it small conversations."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateSyntaxError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from mlxmoe.formats.template_limits import LimitReached, limited_rendering
+from mlxmoe.formats import template_sandbox
+from mlxmoe.formats.template_limits import LimitReached
 from mlxmoe.text.call_syntax import SAMPLE, CallSyntax, as_json, syntax_mentioned, syntax_of_sample
 from mlxmoe.text.control_tokens import ControlTokens
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
+from mlxmoe.text.thinking import ThinkingControls
+from mlxmoe.text.tool_schemas import shown_whole
 
 Message = dict[str, Any]
 Messages = list[Message]
 
 MOST_KEPT = 16  # templates, for each tokenizer
+MOST_TOOLS_KEPT = 2048  # for each template, since agents send the same ones with every request
 SAMPLE_ID = "call00001"  # Mistral's templates demand nine letters and digits
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "offered_tool", "description": "A", "parameters": _PARAMETERS}}]
@@ -43,6 +48,8 @@ class Template:
         self._special = dict(tokenizer.special_tokens_map)
         self._added = dict(tokenizer.added_tokens_decoder)
         self.added_tokens = {token.content: number for number, token in self._added.items()}
+        self.thinking = ThinkingControls("" if program else source, partial(self._sample, opens_reply=True))
+        self._whole_tools = lru_cache(MOST_TOOLS_KEPT)(self._whole_tool)
 
     def render(self, messages: Messages, opens_reply: bool, variables: Mapping[str, Any]) -> str:
         if self._wants_parts:
@@ -50,13 +57,33 @@ class Template:
         return self._render(messages, opens_reply, variables)
 
     def _render(self, messages: Messages, opens_reply: bool, variables: Mapping[str, Any]) -> str:
-        with limited_rendering(self.source, len(repr(messages))):
-            if self._program:
-                return self._program(messages, add_generation_prompt=opens_reply, **variables)
-            variables = {**self._special, **self._switches(variables), **variables}
-            return render_jinja_template(
-                [messages], chat_template=self.source, add_generation_prompt=opens_reply, **variables
-            )[0][0]
+        if self._program:
+            return self._program(messages, add_generation_prompt=opens_reply, **variables)
+        variables = {**self._special, **variables, "add_generation_prompt": opens_reply}
+        return template_sandbox.render(self.source, messages, variables)
+
+    def reply_opening(self, last_role: str, variables: Mapping[str, Any]) -> str:
+        """What the template adds to a conversation in order to open a reply."""
+        messages = [said("system", "Help.")] if self.shows_first_system else []
+        messages.append(said("user", "sample_question"))
+        if last_role == "tool" and self.shows_calls:
+            messages += self._call_and_result()
+        elif last_role == "assistant":
+            messages.append(said("assistant", "A"))
+        variables = {**variables, "tools": _TOOLS} if variables.get("tools") else variables
+        opened = _unless_refused(lambda: self.render(messages, True, variables))
+        closed = _unless_refused(lambda: self.render(messages, False, variables))
+        shared = commonprefix([opened, closed])  # noqa: RUF071 (they are not paths)
+        return opened.removeprefix(shared) if closed else ""
+
+    def with_whole_schema(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        """The tool, with whatever the template would skip of its schema added to its description."""
+        return self._whole_tools(as_json(tool))
+
+    def _whole_tool(self, tool_json: str) -> dict[str, Any]:
+        conversation = [said("system", "Help.")] if self.shows_tools_after_system else []
+        conversation.append(said("user", "Q"))
+        return shown_whole(json.loads(tool_json), lambda tool: self._attempt(conversation, tools=[tool]))
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -67,13 +94,6 @@ class Template:
 
         question = [said("user", "sample_question")]
         return not shows(question) and shows(_with_parts(question))
-
-    def _switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """enable_thinking, under the names that other templates have for it."""
-        thinks = variables.get("enable_thinking")
-        if not isinstance(thinks, bool) or "enable_thinking" in self.source:
-            return {}
-        return {"thinking": thinks} | ({"thinking_mode": "enabled" if thinks else "disabled"})
 
     def _attempt(self, messages: Messages, opens_reply: bool = False, **variables: Any) -> str:
         """Nothing, if it refuses them."""
@@ -105,6 +125,9 @@ class Template:
         return ControlTokens(self._added, written + "".join(str(part) for each in syntaxes for part in each))
 
     def _calls(self, count: int = 1, as_text: bool | None = None) -> str:
+        return self._sample(*self._call_and_result(count, as_text), tools=_TOOLS)
+
+    def _call_and_result(self, count: int = 1, as_text: bool | None = None) -> Messages:
         as_text = self.wants_arguments_as_text if as_text is None else as_text
         arguments = as_json(SAMPLE["arguments"]) if as_text else SAMPLE["arguments"]
         ids = [f"{SAMPLE_ID[:-1]}{number}" for number in range(count)]
@@ -112,7 +135,7 @@ class Template:
             ids = [f"functions.{SAMPLE['name']}:{number}" for number in range(count)]
         calls = [{"id": id, "type": "function", "function": SAMPLE | {"arguments": arguments}} for id in ids]
         results = [said("tool", "sample_result", tool_call_id=id) for id in ids]
-        return self._sample(said("assistant", "", tool_calls=calls, reasoning_content=""), *results, tools=_TOOLS)
+        return [said("assistant", "", tool_calls=calls, reasoning_content=""), *results]
 
     @cached_property
     def wants_arguments_as_text(self) -> bool:

@@ -88,6 +88,15 @@ def test_a_template_that_never_ends_is_refused(folder, tmp_path, monkeypatch, bo
         assert len(list(mlxmoe.stream_generate(model, "Hi", raw=True, max_tokens=2, min_tokens=2))) == 2
 
 
+def test_macros_that_call_each_other_without_a_loop_are_stopped(folder, monkeypatch):
+    monkeypatch.setattr(template_limits, "MOST_SECONDS", 0.05)
+    tiny.write_tokenizer(
+        folder, "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}{{ messages }}"
+    )
+    with refuses("has run for over"):
+        mlxmoe.generate(folder, "Hi")
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -95,6 +104,19 @@ def test_a_template_that_never_ends_is_refused(folder, tmp_path, monkeypatch, bo
         "{% set n = 100000 %}{% generation %}{{ messages[0].content * n * n }}{% endgeneration %}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'x' | center(9999999999) }}",
+        "{{ 'x'.ljust(100000000) }}",
+        "{{ ['x'] | map('center', 100000000) | first }}",
+        "{% set wide = '%100000000s' % 'x' %}",
+        "{% set wide = '%*s' | format(100000000, 'x') %}",
+        "{% set wide = '{:{}}'.format('x', 100000000) %}",
+        "{% set s = 'x' * 10000 %}{% set wide = s.replace('x', s) %}",
+        "{% set s = 'x' * 10000 %}{% set wide = s | replace(old='x', new=s) %}",
+        "{% set s = 'x' * 10000 %}{% set wide = range(10000) | map('string') | join(s) %}",
+        "{% set s = 'x' * 10000 %}{% set wide = s.join(s) %}",
+        "{% set wide = range(10000) | list | tojson(indent=10000) %}",
+        "{% set wide = ('x\\n' * 10000) | indent(10000) %}",
+        "{% set wide = ['x' * 10000] * 10000 %}",
+        "{% set ns = namespace(s='x') %}{% for i in range(99) %}{% set ns.s = ns.s + ns.s %}{% endfor %}",
         "{% set ns = namespace(s='x') %}{% for i in range(99) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}",
         "{% macro m(n) %}{% set s = m(n - 1) if n else 'x' %}{{ s }}{{ s }}{% endmacro %}{{ m(40) }}",
     ],

@@ -2,13 +2,16 @@
 
 import json
 
+import jinja2
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
 import mlxmoe
+from mlxmoe.formats import template_sandbox
 from mlxmoe.options import GenerationOptions
 from mlxmoe.text.call_syntax import SYNTAXES
 from mlxmoe.text.prompts import make_prompt
+from mlxmoe.text.thinking import EFFORTS
 from tests.support import tiny
 from tests.support.replies import tool
 from tests.support.running import refuses
@@ -142,3 +145,118 @@ def test_a_token_that_also_closes_reasoning_does_not_end_a_reply(with_template):
     turns = "{% for m in messages %}{{ m.reasoning_content }}BETWEEN{{ m.content }}<|end|>{% endfor %}"
     assert tiny.END_OF_TURN in with_template(turns.replace("BETWEEN", "")).eos_token_ids
     assert tiny.END_OF_TURN not in with_template(turns.replace("BETWEEN", "<|end|>")).eos_token_ids
+
+
+def result(content, id):
+    return said("tool", content, tool_call_id=id)
+
+
+def calling(*ids):
+    return said("assistant", "", tool_calls=[call({}, name=f"f{id}{place}", id=id) for place, id in enumerate(ids)])
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([calling("a", "b"), result("B", "b"), result("A", "a")], "fa0 fb1 tool:A tool:B"),
+        ([calling("a", "b"), result("B", "b")], "fa0 fb1 tool:This call has no result. tool:B"),
+        ([calling("a", "b"), result("B", "b"), said("user", "U"), result("A", "a")], "fa0 fb1 tool:A tool:B user:U"),
+        ([calling("a"), calling("b"), result("A", "a"), result("B", "b")], "fa0 tool:A fb0 tool:B"),
+        ([calling("a"), result("1", "a"), calling("a"), result("2", "a")], "fa0 tool:1 fa0 tool:2"),
+        ([calling("a", "a"), result("1", "a"), result("2", "a")], "fa0 fa1 tool:1 tool:2"),
+        ([calling("a", "b"), result("1", "a"), result("2", "a"), result("B", "b")], "fa0 fb1 tool:1\n\n2 tool:B"),
+        ([calling("a", "b"), result("B", "x"), result("A", "a")], "fa0 fb1 tool:A tool:B"),
+        ([calling("a"), result("X", "x"), result("A", "a")], "fa0 tool:A user:Result of a tool:\nX"),
+    ],
+)
+def test_results_are_paired_with_their_calls_for_a_template_that_shows_no_ids(with_template, messages, expected):
+    tokenizer = with_template(
+        "{% for m in messages %}{% for c in m.tool_calls %} {{ c.function.name }}"
+        "{{ c.function.arguments.values() | join }}{% else %} {{ m.role }}:{{ m.content }}{% endfor %}{% endfor %}"
+    )
+    assert rendered(tokenizer, [said("user", "Hi"), *messages]) == f" user:Hi {expected}"
+
+
+def test_a_conversation_is_rendered_and_tokenized_once(with_template, monkeypatch):
+    tokenizer = with_template(tiny.TEMPLATE)
+    render, encode, seen = template_sandbox.render, tokenizer._tokenizer.encode, []
+    monkeypatch.setattr(template_sandbox, "render", lambda *given: seen.append(repr(given)) or render(*given))
+    monkeypatch.setattr(
+        tokenizer._tokenizer, "encode", lambda text, **named: seen.append(text) or encode(text, **named)
+    )
+    prompt = make_prompt("MARK" + " word" * 100, GenerationOptions(), tokenizer, 400)
+    assert sum("MARK" in each for each in seen) == 2
+    assert tokenizer.decode(prompt.tokens[prompt.settled :]) == "<|assistant|>"
+
+
+WALKER = (
+    "{% macro walk(schema) %}{% for name, member in schema.properties | items if name != 'type' %}"
+    "{{ name }}={{ member.type }}({{ walk(member) }}){% endfor %}{% endmacro %}"
+    "{% for t in tools %}{{ t.function.name }}: {{ t.function.description }} {{ walk(t.function.parameters) }}"
+    "{% endfor %}{# <tool_call> #}"
+)
+
+
+def test_references_are_written_out_and_what_a_template_skips_joins_the_description(with_template):
+    offered = tool("ship", to={"$ref": "#/$defs/place"}, type={"enum": [1]}, count={"type": "integer", "title": "C"})
+    place = {"type": "object", "properties": {"zip": {"type": "string", "maxLength": 5}}}
+    offered["function"]["parameters"]["$defs"] = {"place": place}
+    skipped = {"properties": {"to": {"properties": {"zip": {"maxLength": 5}}}, "type": {"enum": [1]}}}
+    assert rendered(with_template(WALKER), "Hi", tools=[offered]) == (
+        f"ship: A The JSON Schema of its parameters also has: {json.dumps(skipped)} "
+        "to=object(zip=string())count=integer()"
+    )
+
+
+def test_references_that_multiply_are_not_written_out(with_template):
+    offered = tool("deep", root={"$ref": "#/$defs/0"})
+    pairs = {str(n): {"properties": {name: {"$ref": f"#/$defs/{n + 1}"} for name in "ab"}} for n in range(40)}
+    offered["function"]["parameters"]["$defs"] = pairs | {"40": {"const": "LEAF"}}
+    assert rendered(with_template(WALKER), "Hi", tools=[offered]).count("LEAF") == 1
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [
+        (["xhigh", "medium", "low"], "low low low medium xhigh xhigh xhigh"),  # Qwen3.8's
+        (["none", "high"], "none none high high high high high"),  # Mistral Small 4's
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_is_not_refused(with_template, known, expected):
+    tokenizer = with_template(
+        f"{{% set effort = reasoning_effort | default('{known[0]}') %}}"
+        f"{{{{ effort if effort in {known} else raise_exception('Unknown') }}}}"
+    )
+    shown = [rendered(tokenizer, "Hi", template_args={"reasoning_effort": effort}) for effort in EFFORTS]
+    assert " ".join(shown) == expected
+    switched = [rendered(tokenizer, "Hi", template_args={"enable_thinking": on}) for on in (False, True)]
+    assert switched == [shown[0], shown[-1]]
+    with refuses("Unknown"):
+        rendered(tokenizer, "Hi", template_args={"reasoning_effort": "its own"})
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        "{% if not ns.found %}{{ i }}{% set ns.found = i == 2 %}{% endif %}",
+        "{% if ns.found %}{% elif i == 2 %}{% set ns.found = true %}{% else %}{{ i }}{% endif %}",
+        "{% if not ns.found %}{% set ns.found = true %}{% else %}{{ i }}{% endif %}",
+        "{% if not ns.found %}{% set ns.found = true %}{% elif i == 3 %}{{ i }}{% endif %}",
+        "{% if ns.found %}{{ i }}{% endif %}{% set ns.found = i == 2 %}",
+        "{% if loop.last %}{{ i }}{% endif %}",
+        "{% if i.real %}{{ i }}{% endif %}",
+    ],
+)
+def test_a_loop_is_left_early_only_where_that_changes_nothing(search):
+    source = "{% set ns = namespace(found=false) %}{% for i in range(5) %}" + search + "{% endfor %}"
+    assert template_sandbox.render(source, [], {}) == jinja2.Template(source).render() != ""
+
+
+def test_messages_may_be_longer_than_what_a_template_may_add():
+    long = "x" * 9_000_000
+    assert len(template_sandbox.render("{{ '>' + messages[0].content ~ '<' }}", [said("user", long)], {})) == 9_000_002
+
+
+def test_a_template_is_given_only_plain_data(with_template, tmp_path):
+    with refuses("PosixPath is not JSON serializable"):
+        rendered(with_template("{{ file.touch() }}"), "Hi", template_args={"file": tmp_path / "made"})

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -14,6 +15,7 @@ from mlxmoe.text.chat_template import lay_out, reply_form
 from mlxmoe.text.constraints import compile_stages
 from mlxmoe.text.history import checked as checked_message
 from mlxmoe.text.prompts import common_length, make_prompt
+from mlxmoe.text.template import Template
 from tests.support.families import VOCABULARY
 from tests.support.replies import read, refused_part, tool
 from tests.support.running import refuses
@@ -101,11 +103,18 @@ def laid_out(tokenizer, name, messages, **options):
     return prompt, options, tokenizer.decode(prompt.tokens)
 
 
+def without_opening(tokenizer, messages, options):
+    """The conversation's text, as the template writes it when no reply is asked for."""
+    render = Template.render
+    with patch.object(Template, "render", lambda self, given, opens, variables: render(self, given, False, variables)):
+        return lay_out(messages, options, tokenizer).text
+
+
 def as_written(tokenizer, name, reply, **options):
     """The prompt, its options, and the text of this reply to it."""
     question = [{"role": "user", "content": "Question"}]
     prompt, checked, asked = laid_out(tokenizer, name, question, **options)
-    whole = lay_out([*question, checked_message({"role": "assistant", **reply})], checked, tokenizer).history
+    whole = without_opening(tokenizer, [*question, checked_message({"role": "assistant", **reply})], checked)
     asked, text = (each.rpartition("Question")[2] for each in (asked, whole))
     # A template may open a new reply otherwise than an old one.
     shared = asked if text.startswith(asked) else re.sub(r"<[^>]*$|H$", "", text[: common_length(asked, text)])
