@@ -11,6 +11,7 @@ from mlxmoe.server.api_errors import APIError, unsupported
 from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
 from mlxmoe.server.body import Items, Json, Strict
 from mlxmoe.server.content import Content, Paragraphs, read_content, read_part, refuse_new_attachment
+from mlxmoe.server.deferred_tools import deferred, with_announcements
 from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.job import event, new_id
 from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
@@ -70,11 +71,13 @@ class Tool(Strict):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     def as_function(self) -> Json:
         if self.type not in (None, "custom"):
             raise unsupported("tools", f"{self.type!r:.60} is Anthropic's own; give tools that have an input_schema")
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
+        tool = function_tool(self.name, self.description, self.input_schema, self.strict)
+        return deferred(tool) if self.defer_loading else tool
 
 
 class ToolChoice(Strict):
@@ -111,6 +114,10 @@ class MessagesParameters(Sampling):
     output_format: Format | None = None  # the forerunner of output_config.format
     # Beyond Anthropic's.
     chat_template_kwargs: Variables = Field({})
+
+    @classmethod
+    def respelled(cls, given: Json) -> Json:
+        return with_announcements(given)
 
     def parts(self) -> Iterator[Json]:
         if self.system.text:

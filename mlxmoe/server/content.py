@@ -42,13 +42,11 @@ def read_part(part: Any) -> Content:
             if not isinstance(text, str):
                 raise ValueError(f"a part of the type {kind} needs its text")
             return Content(BILLING_HEADER.sub("", text) if text.startswith("x-anthropic") else text)
-        # The next three are Anthropic's.
+        # The next two are Anthropic's.
         case {"type": "document", "source": {"type": "text", "data": body} | {"type": "content", "content": body}}:
             return _with_headings(part, ("title", "context"), body)
         case {"type": "search_result", "content": body}:
             return _with_headings(part, ("title", "source"), body)
-        case {"type": "tool_reference", "tool_name": str(name)}:  # the tool itself is among the request's tools
-            return Content(name)
         case {"type": str()}:
             return note_for(part)
     raise ValueError("each part of a content needs a type")

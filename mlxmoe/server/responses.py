@@ -12,6 +12,7 @@ from mlxmoe.server.api_errors import APIError, invalid, unsupported
 from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
 from mlxmoe.server.body import Items, Json, Strict, warn_once
 from mlxmoe.server.content import Content, Paragraphs, note_for, refuse_new_attachment
+from mlxmoe.server.deferred_tools import announcement, deferred
 from mlxmoe.server.job import new_id
 from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
 from mlxmoe.server.parameters import Effort, Format, Sampling, Variables, in_range_of, thinking
@@ -88,7 +89,14 @@ class Item(Strict):
     def unreadable(self) -> str:
         return self.content.unreadable if self.content else ""
 
+    def functions(self) -> list[Json]:
+        return [each.as_function(namespace) for tool in self.tools for namespace, each in tool.callable_ones()]
+
     def as_part(self) -> Json:
+        if self.type == "additional_tools":
+            added = [tool["function"] for tool in self.functions()]
+            texts = [announcement(each["name"], each["description"], each["parameters"]) for each in added]
+            return {"role": "system", "content": "\n\n".join(texts)}
         if self.type == "reasoning":
             texts = [each.text for each in (self.content, self.summary) if each and each.text]
             return {"role": "assistant", "reasoning_content": texts[0] if texts else ""}
@@ -145,7 +153,20 @@ class ResponsesParameters(Sampling):
     def parts(self) -> Iterator[Json]:
         if self.instructions:
             yield {"role": "system", "content": self.instructions}
-        yield from (item.as_part() for item in self.input if item.type != "additional_tools")
+        yield from (item.as_part() for item in self.input[: self._start()] if item.type != "additional_tools")
+        yield from (item.as_part() for item in self.input[self._start() :])
+
+    def _start(self) -> int:
+        """The place of the first item that is neither instructions nor tools. Tools after it are deferred."""
+        for place, item in enumerate(self.input):
+            if item.type != "additional_tools" and item.role not in ("system", "developer"):
+                return place
+        return len(self.input)
+
+    def _functions(self) -> list[Json]:
+        later = {tool["function"]["name"] for item in self.input[self._start() :] for tool in item.functions()}
+        tools = [tool.as_function(namespace) for namespace, tool in self.callable_tools()]
+        return [deferred(tool) if tool["function"]["name"] in later else tool for tool in tools]
 
     def callable_tools(self) -> list[tuple[str, Tool]]:
         offered = [*self.tools, *(tool for item in self.input for tool in item.tools)]
@@ -157,7 +178,7 @@ class ResponsesParameters(Sampling):
         self.max_tokens = self.max_output_tokens or self.max_tokens
         return (
             super().options()
-            | choose_tools([tool.as_function(namespace) for namespace, tool in self.callable_tools()], self.tool_choice)
+            | choose_tools(self._functions(), self.tool_choice)
             | (self.text.format or Format()).options()
             | {
                 "parallel_tool_calls": self.parallel_tool_calls,
