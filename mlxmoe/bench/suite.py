@@ -9,6 +9,7 @@ from typing import Any
 from mlxmoe import api, machine
 from mlxmoe.bench import bandwidth, hardware, llama_bench, mlx_lm_peer, ours, page_cache
 from mlxmoe.bench.child import in_child
+from mlxmoe.bench.other_work import OtherWork
 from mlxmoe.bench.perplexity import TOKENS, perplexity
 from mlxmoe.bench.results import Result
 from mlxmoe.bench.texts import PASSAGE
@@ -60,11 +61,14 @@ def run_suite(request: Request, report: Report) -> Result:
 
     speeds = [measure_machine()]
     rounds: dict[str, list[Run]] = {entrant.label: [] for entrant in entrants}
+    other_cores = 0.0  # in the most disturbed run
     for number in range(1, work.rounds + 1):
         for entrant in entrants:
             report(Progress("note", f"Round {number} of {work.rounds}: {entrant.label}"))
             dropped = page_cache.drop(entrant.files)
+            other_work = OtherWork()
             run = entrant.run(Job(work, prompts, model.vocabulary, seed=number))
+            other_cores = max(other_cores, other_work.cores())
             rounds[entrant.label].append(run | {"page_cache_dropped": dropped})
         speeds.append(measure_machine())
     # The best, as a slow moment would flatter every share of them.
@@ -75,8 +79,13 @@ def run_suite(request: Request, report: Report) -> Result:
     runs = [_gather(entrant, rounds[entrant.label]) for entrant in entrants]
     ceiling = memory_speed / model.active_bytes
     _compare(runs, ceiling * work.batch_size)
+    measured = {
+        "memory_bytes_s": memory_speed,
+        "disk_bytes_s": disk_speed,
+        "other_programs_cores": other_cores if rank_count() == 1 else None,  # other ranks may be on this machine
+    }
     return {
-        "machine": hardware.facts() | {"memory_bytes_s": memory_speed, "disk_bytes_s": disk_speed},
+        "machine": hardware.facts() | measured,
         "model": {"source": request.source} | {name: getattr(model, name) for name in about},
         "workload": asdict(work),
         "ceiling_tok_s": ceiling,

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from mlxmoe.bench.markdown import block, inline
+from mlxmoe.bench.other_work import BUSY_CORES
 from mlxmoe.bench.perplexity import Perplexity
 from mlxmoe.bench.results import Result
 from mlxmoe.bench.workload import Run, Sample, medians
@@ -34,14 +36,14 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 def render(result: Result) -> str:
     lines = [*_setting(result)]
     for run in result["runs"]:
-        lines += ["", f"**{run['label']}**{_about(run)}", "", *_table(run), "", *_findings(run, result)]
+        lines += ["", f"**{inline(run['label'])}**{inline(_about(run))}", "", *_table(run), "", *_findings(run, result)]
     return "\n".join(lines)
 
 
 def replies(result: Result) -> str:
     """Those of the first configuration; the JSON has all."""
     samples = [sample for sample in result["runs"][0]["samples"] if sample["round"] == 1 and "text" in sample]
-    return "".join(f"--- {sample['prompt']}\n{sample['text'].strip()}\n\n" for sample in samples)
+    return "".join(f"Reply to {inline(sample['prompt'])}:\n\n{block(sample['text'])}\n\n" for sample in samples)
 
 
 def _setting(result: Result) -> Iterator[str]:
@@ -55,7 +57,10 @@ def _setting(result: Result) -> Iterator[str]:
         f"{format_size(host['disk_bytes_s'])}/s" if host["disk_bytes_s"] else "unknown, as it cannot be read uncached"
     )
     yield f"- measured: memory {memory}, disk {disk}"
-    yield f"- model: {model['source']}, {', '.join(model['encodings'])}"
+    others = host.get("other_programs_cores") or 0
+    if others >= BUSY_CORES:
+        yield f"- **the machine was busy**: other programs used {others:.1f} cores, so these speeds may be too low"
+    yield f"- model: {inline(model['source'])}, {', '.join(model['encodings'])}"
     active = format_size(model["active_bytes"])
     yield f"- ceiling: {_rate(result['ceiling_tok_s'])} tok/s, at {active} of weights a token"
     if work["prompts"]:
@@ -89,7 +94,7 @@ def _table(run: Run) -> list[str]:
     if len(by_prompt) == 1 and len(run["samples"]) > 1:  # there is room to show the spread
         rows = [(f"round {sample['round']}", sample) for sample in run["samples"]]
     else:
-        rows = [(name, medians(samples)) for name, samples in by_prompt.items()]
+        rows = [(inline(name), medians(samples)) for name, samples in by_prompt.items()]
     rows += [("median", run["median"])] if len(rows) > 1 else []
     columns = {key: column for key, column in COLUMNS.items() if key in run["median"]}
     cells = [

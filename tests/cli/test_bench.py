@@ -40,13 +40,13 @@ def llama_bench(tmp_path):
 
 def test_a_sweep_beside_mlx_lm(run, olmoe, home, tmp_path, in_this_process):
     prompts = {"fox": "the quick brown fox", "again": "the quick brown fox", "dog": "the lazy dog"}
-    (tmp_path / "prompts").write_text(json.dumps(prompts), "utf-16")
+    (tmp_path / "prompts.json").write_text(json.dumps(prompts), "utf-16")
     line = [
         "bench",
         "--model",
         olmoe,
         "--prompts",
-        tmp_path / "prompts",
+        tmp_path / "prompts.json",
         "-m",
         6,
         "--dtype",
@@ -171,3 +171,10 @@ def test_speculation_is_timed_apart_from_the_other_figures(run, olmoe, tmp_path,
     assert 0 < sample["accepted_tokens"] <= sample["drafted_tokens"] == sum(counts) - len(counts)
     assert f"{sample['accepted_tokens']} of {sample['drafted_tokens']} guesses accepted" in run(*line)[1]
     assert "specul" not in run(*line, "--no-speculate")[1]
+
+
+def test_a_disturbed_run_says_so(run, olmoe, in_this_process, monkeypatch):
+    cores = iter([3.0, 0.0])
+    monkeypatch.setattr(suite.OtherWork, "cores", lambda _: next(cores))
+    out = run("bench", "--model", olmoe, "--random", 4, "-m", 2, "--rounds", 2)[1]
+    assert "other programs used 3.0 cores" in out
