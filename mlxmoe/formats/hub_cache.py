@@ -105,6 +105,8 @@ def delete(files: Iterable[Path], data: Collection[Path], cache: Path) -> None:
     nothing = frozenset[Path]()
     blobs = frozenset(last_links)
     DeleteCacheStrategy(0, blobs=blobs, refs=nothing, repos=nothing, snapshots=nothing, cache_dir=cache).execute()
+    for link in last_links:  # it only logs a failure, which this raises
+        link.unlink(missing_ok=True)
 
 
 def tidy(repository: Path) -> None:
