@@ -30,6 +30,7 @@ def read_text(path: str | Path | None, most: int, keeps_bad_bytes: bool = False)
             data = file.read(most + 1)
     except (OSError, RuntimeError) as error:
         raise ValueError(getattr(error, "strerror", error)) from None
+    _refuse_pdf(data)
     if len(data) > most:
         raise ValueError(f"it is too large, at over {format_size(most)}")
     return decode_text(data, keeps_bad_bytes)
@@ -40,6 +41,7 @@ def decode_text(data: bytes, keeps_bad_bytes: bool = False) -> str:
 
     Bad bytes that are kept become lone surrogates, so that only the lines that have them need be refused.
     """
+    _refuse_pdf(data)
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape" if keeps_bad_bytes else "strict")
     except UnicodeDecodeError as error:
@@ -50,6 +52,11 @@ def decode_text(data: bytes, keeps_bad_bytes: bool = False) -> str:
     if "\0" in text:
         raise ValueError("it is a binary file, not text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _refuse_pdf(data: bytes) -> None:
+    if data.startswith(b"%PDF-"):
+        raise ValueError("it is a PDF, not text; copy its text into a text file")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -1,6 +1,5 @@
 """The options of loading and of generating. Each is declared once, with its check, its flag and its range."""
 
-import difflib
 import json
 import math
 import os
@@ -15,6 +14,7 @@ from typing import Any, Self
 from mlxmoe.errors import OptionError
 from mlxmoe.progress import Report
 from mlxmoe.sizes import parse_size
+from mlxmoe.spelling import likely_option
 from mlxmoe.template_file import read_template
 
 PROMPT_FORMATS = ("chatml", "gemma", "gemma4", "glmv", "granite", "llama", "llama3", "mistral")
@@ -172,8 +172,13 @@ def _option(default: Any, rule: Rule, text: str | None = None, *aliases: str) ->
 def check_names(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
+            meant = likely_option(name, LoadOptions.rules() | GenerationOptions.rules())
+            if meant is None:
+                hint = f"choose from {', '.join(known)}."
+            elif meant in known:
+                hint = f"did you mean {meant}?"
+            else:
+                hint = f"{meant} is an option of {'`load`' if meant in LoadOptions.rules() else 'generating'}."
             raise OptionError(f"Unknown option {name!r}; {hint}")
 
 

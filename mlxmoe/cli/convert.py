@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import os
 import sys
-from pathlib import Path
 
 from mlxmoe.cli import flags
 from mlxmoe.options import LoadOptions
@@ -23,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from mlxmoe.formats.copies import convert
     from mlxmoe.formats.recipe import Recipe
 
-    destination = Path(os.path.expanduser(arguments.destination)).resolve()  # noqa: PTH111 (Path's can raise)
+    destination = flags.folder_to_write(arguments.destination, "an MLX model")
     with TerminalReport() as report:
         convert(arguments.source, destination, Recipe(arguments.bits, arguments.expert_bits), arguments.force, report)
     size = sum(path.stat().st_size for path in destination.iterdir())

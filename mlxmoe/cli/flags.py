@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 from argparse import BooleanOptionalAction
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from mlxmoe import files
@@ -14,6 +16,20 @@ from mlxmoe.options import LoadOptions, Options
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_WIDTHS = {"bits": 8, "expert_bits": 4}
 MAX_BYTES = 16_000_000  # of text; several times the longest context
+_FILE_SUFFIXES = (
+    ".gguf",
+    ".ggml",
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".npz",
+    ".onnx",
+    ".json",
+    ".zip",
+    ".tar",
+    ".gz",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], *only: str) -> None:
@@ -75,3 +91,14 @@ def read_text(path: str | None, what: str, most: int = MAX_BYTES, keeps_bad_byte
         return files.read_text(path, most, keeps_bad_bytes)
     except ValueError as error:
         raise OptionError(f"Cannot read {what} from {'standard input' if path is None else path}: {error}.") from None
+
+
+def folder_to_write(name: str, contents: str) -> Path:
+    """The path of a folder that a command makes. A name that asks for some kind of file is refused."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's can raise)
+    if path.suffix.lower() in _FILE_SUFFIXES:
+        raise OptionError(
+            f"This command writes a folder with {contents}, and cannot write a {path.suffix} file. "
+            f"Name a folder, such as {path.with_suffix('')}."
+        )
+    return path.resolve()

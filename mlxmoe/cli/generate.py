@@ -7,7 +7,8 @@ import sys
 import mlxmoe
 from mlxmoe.cli import flags, ranks
 from mlxmoe.cli.generate_many import answer_all, as_result
-from mlxmoe.cli.prompt_files import read_prompts
+from mlxmoe.cli.piped import piped_text
+from mlxmoe.cli.prompt_files import add_format_flag, read_prompts
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import TerminalReport
@@ -17,9 +18,10 @@ from mlxmoe.stats import Completion, Stats
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", nargs="?", metavar="PROMPT", help="the same as --prompt")
-    parser.add_argument("--prompt", "-p", help="the user's message; - reads standard input")
+    parser.add_argument("--prompt", "-p", help="the user's message, which follows any piped text")
     parser.add_argument("--prompt-file", metavar="FILE", help="the user's message, from a file")
     parser.add_argument("--prompts", metavar="FILE", help="many, as lines, JSON Lines or CSV; - reads standard input")
+    add_format_flag(parser)
     flags.add_load_flags(parser)
     flags.add_flags(parser, GenerationOptions)
 
@@ -28,15 +30,25 @@ def _prompt(arguments: argparse.Namespace) -> str:
     given = [source for source in (arguments.text, arguments.prompt, arguments.prompt_file) if source is not None]
     if len(given) > 1:
         raise OptionError("The prompt was given twice. Put it in quotes, once.")
-    if given and given != ["-"] and arguments.prompt_file is None:
-        return str(given[0])
+    if arguments.prompt_file is not None:
+        text = flags.read_text(arguments.prompt_file, "the prompt")
+        if not text:
+            raise OptionError(f"There is no prompt: {arguments.prompt_file} is empty. Give one with --prompt.")
+        return text if arguments.prompt_file == "/dev/stdin" else _after_piped_text(text)
+    if given and given != ["-"]:
+        return _after_piped_text(given[0])
     if not given and sys.stdin.isatty():
         raise OptionError("There is no prompt. Give one with --prompt, or on standard input.")
-    name = arguments.prompt_file or "standard input"
-    text = flags.read_text(arguments.prompt_file or None, "the prompt")
+    text = flags.read_text(None, "the prompt")
     if not text:
-        raise OptionError(f"There is no prompt: {name} is empty. Give one with --prompt.")
+        raise OptionError("There is no prompt: standard input is empty. Give one with --prompt.")
     return text
+
+
+def _after_piped_text(prompt: str) -> str:
+    """Piped text comes first, and a blank line parts the two."""
+    piped = piped_text()
+    return piped.removesuffix("\n") + "\n\n" + prompt if piped.strip() else prompt
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,7 +56,11 @@ def run(arguments: argparse.Namespace) -> int:
     GenerationOptions.from_keywords(options)  # before a download, rather than after
     if arguments.prompts is not None and {arguments.text, arguments.prompt, arguments.prompt_file} != {None}:
         raise OptionError("Give either one prompt or --prompts, not both.")
-    prompt = _prompt(arguments) if arguments.prompts is None else read_prompts(arguments.prompts)
+    if arguments.prompts_format and arguments.prompts is None:
+        raise OptionError("--prompts-format needs --prompts. For a chat template, give --prompt-format.")
+    prompt = (
+        _prompt(arguments) if arguments.prompts is None else read_prompts(arguments.prompts, arguments.prompts_format)
+    )
     source, load_options = flags.model_and_options(arguments)
     with TerminalReport() as report, mlxmoe.load(source, on_progress=report, **load_options) as model:
         if not (arguments.raw or arguments.prompt_format or model.tokenizer.has_chat_template):

@@ -51,7 +51,7 @@ def _results(
     def requests() -> Iterator[Any]:
         for place, entry in enumerate(entries):
             try:
-                yield place, client.request(*split_entry(_without_id(entry), options))
+                yield place, client.request(*split_entry(_value_of(entry), options))
             except mlxmoe.Error as error:
                 refused.append((place, {"error": str(error)}))
 
@@ -64,17 +64,17 @@ def _results(
     yield from refused
 
 
-def _without_id(entry: Entry) -> Any:
+def _value_of(entry: Entry) -> Any:
     if entry.problem:
         raise OptionError(entry.problem)
-    return {k: v for k, v in entry.value.items() if k != "id"} if isinstance(entry.value, dict) else entry.value
+    return entry.value
 
 
 def _write(entry: Entry, result: Result, as_json: bool) -> None:
     if "error" in result:
         print(f"mlxmoe: line {entry.line}: {result['error']}", file=sys.stderr)
     if as_json:
-        label = {"id": entry.value["id"]} if isinstance(entry.value, dict) and "id" in entry.value else {}
+        label = {} if entry.id is None else {"id": entry.id}
         print(json.dumps({"line": entry.line} | label | result), flush=True)
     elif "error" not in result:
         ending = " (cut short)" if result["finish_reason"] == "length" else ""

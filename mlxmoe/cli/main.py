@@ -9,9 +9,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import mlxmoe
+from mlxmoe.spelling import likely_option
 
 COMMANDS = (
     "generate", "serve", "recommend", "pull", "models", "rm", "info", "convert",
@@ -24,11 +25,26 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"mlxmoe: {message} (see `{self.prog} --help`)\n")
 
 
+class CommandParser(Parser):
+    """The parser of one command, which names the flag that a wrong one may have meant."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        flag = next((word.partition("=")[0] for word in unknown if word.startswith("--")), None)
+        if flag:
+            flags = [name for action in self._actions for name in action.option_strings if name.startswith("--")]
+            meant = likely_option(flag, [name[2:].replace("-", "_") for name in flags])
+            self.error(f"Unknown option {flag}" + (f"; did you mean --{meant.replace('_', '-')}?" if meant else ""))
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+
 def make_parser() -> Parser:
     # Without abbreviations, a flag added later cannot break a script.
     parser = Parser(prog="mlxmoe", description="Runs Mixture-of-Experts language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mlxmoe {mlxmoe.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=CommandParser)
     commands.add_parser("chat", help="Chat with a model in the terminal. It is the same as mlxmoe-chat.")
     for name in COMMANDS:
         module = import_module(f"mlxmoe.cli.{name.replace('-', '_')}")

@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 from mlxmoe.cli import flags
 from mlxmoe.errors import OptionError
@@ -27,10 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     if given.keys() & {"routers", "head_density", "neuron_density"}:
         raise OptionError("Routers learn from the dense model. Leave out --routers and the densities.")
     options = LoadOptions.from_keywords(given)
+    out = flags.folder_to_write(arguments.out, "the routers")
     text = flags.read_text(None if arguments.text == "-" else arguments.text, "the text")
     from mlxmoe.training.run import train_routers
 
-    out = Path(arguments.out).expanduser().resolve()
     with TerminalReport() as report:
         outcome = train_routers(source, options, text, max_tokens, out, report)
     print(json.dumps({"source": source, "routers": str(out)} | asdict(outcome)) if arguments.json else outcome)

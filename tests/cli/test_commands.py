@@ -49,6 +49,13 @@ def test_generate_takes_mlx_lms_spellings(run, olmoe):
         (["bench", "--tag", "../up"], "tag"),
         (["bench", "--llama-bench", "/no/such -x"], "no program"),
         (["perplexity", "--text", "-"], "empty"),
+        (["convert", "/no/such", "out.GGUF"], "cannot write a .GGUF file"),
+        (["convert", "/no/such", "model.safetensors"], "Name a folder, such as model."),
+        (["train-routers", "--text", "-", "--out", "routers.safetensors"], "writes a folder"),
+        (["generate", "--max_tokens", 5, "Hi"], "did you mean --max-tokens? (see `mlxmoe generate --help`)"),
+        (["serve", "--ctx-size=4096"], "did you mean --context?"),
+        (["generate", "--wombat"], "Unknown option --wombat (see"),
+        (["generate", "--prompts-format", "csv"], "give --prompt-format"),
         (["dance"], "invalid choice"),
     ],
 )
@@ -57,6 +64,32 @@ def test_an_error_is_one_line(run, arguments, message):
     assert status != 0
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("temp", "did you mean temperature"),
+        ("max_new_tokens", "did you mean max_tokens"),
+        ("topK", "did you mean top_k"),
+        ("system_prompt", "did you mean system"),
+        ("repetition", "did you mean repetition_penalty"),
+        ("n_ctx", "context is an option of `load`"),
+        ("bits", "bits is an option of `load`"),
+        ("typical_p", "choose from"),
+        ("stream", "choose from"),
+    ],
+)
+def test_an_unknown_option_gets_the_right_hint(name, hint):
+    with pytest.raises(mlxmoe.Error, match=hint):
+        mlxmoe.generate("/no/such", "Hi", **{name: 1})
+
+
+def test_a_pdf_is_called_one(run, tmp_path):
+    (tmp_path / "invoice").write_bytes(b"%PDF-1.3\n%\x93\x8c\n" + bytes(flags.MAX_BYTES))
+    assert "it is a PDF" in run("generate", "--prompt-file", tmp_path / "invoice")[2]
+    with pytest.raises(ValueError, match="it is a PDF"):
+        mlxmoe.decode_text(b"%PDF-1.3\n%\x93\x8c\n")
 
 
 def test_the_default_model_has_four_bit_experts():

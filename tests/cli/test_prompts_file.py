@@ -19,7 +19,7 @@ def saved(tmp_path, name, text, encoding="utf-8"):
     [
         ("p.txt", PROMPTS),
         ("p.jsonl", list(map(json.dumps, PROMPTS))),
-        ("p.txt", [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS]),
+        ("p.json", [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS]),
         ("p.JSON", json.dumps(PROMPTS, indent=2).splitlines()),
         ("p.csv", ['"the quick, brown fox"', '"a ""lazy"" dog; naïve"', "seven"]),
         ("p.csv", ["n; Prompt ;", "1;the quick, brown fox;", ";;", '2;"a ""lazy"" dog; naïve";', "3;seven;"]),
@@ -31,16 +31,16 @@ def saved(tmp_path, name, text, encoding="utf-8"):
         ("p.csv", ["the quick, brown fox", '"a ""lazy"" dog; naïve"', "seven"]),
         ("p.csv", [',"the quick, brown fox",', ',"a ""lazy"" dog; naïve",', ",,", ",seven,"]),
         ("p.csv", ["n, prompt", '1, "the quick, brown fox"', '2, "a ""lazy"" dog; naïve"', "3, seven"]),
-        ("p.txt", ["Sheet 1\t", "n\tprompt", "1\tthe quick, brown fox", '2\t"a ""lazy"" dog; naïve"', "3\tseven"]),
+        ("p.tsv", ["Sheet 1\t", "n\tprompt", "1\tthe quick, brown fox", '2\t"a ""lazy"" dog; naïve"', "3\tseven"]),
         ("p.csv", ["```csv", "prompt", *PROMPTS, "```"]),
-        ("p", ["```", json.dumps(PROMPTS), "```"]),
-        ("p", [json.dumps(PROMPTS)]),
-        ("p.txt", json.dumps(dict(zip("abc", PROMPTS, strict=True)), indent=2).splitlines()),
+        ("p.json", ["```", json.dumps(PROMPTS), "```"]),
+        ("p", PROMPTS),
+        ("p.json", json.dumps(dict(zip("abc", PROMPTS, strict=True)), indent=2).splitlines()),
         ("p.json", [json.dumps({"prompts": PROMPTS})]),
         ("p.tsv", ["PROMPT\tn", *(f"{prompt}\t1" for prompt in PROMPTS)]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:What is above")
+@pytest.mark.filterwarnings("ignore:What is above", "ignore:Only the columns")
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, lines):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le"):
         for ending, last in (("\n", ""), ("\r\n", "\r\n"), ("\r", "\r"), ("\r\n\r\n", "\r\n \r\n")):
@@ -52,7 +52,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, lines):
 
 @pytest.mark.parametrize(
     "lines",
-    [["[x] one", "two"], ["Define cue, prompt, signal", "two"], ["one", "prompt", "two"], ['{"a": 1} is what?', '"b']],
+    [
+        ["[x] one", "two"],
+        ["Define these words: model, prompt, token", "Compare cats, dogs, and fish"],
+        ["prompt", "two"],
+        ["id,prompt", "1,a"],
+        ['{"prompt": "a"}', '"b'],
+        ["```", "one", "```"],
+    ],
 )
 def test_plain_lines_stay_as_they_are(tmp_path, lines):
     assert [entry.value for entry in read_prompts(saved(tmp_path, "p.txt", "\n".join(lines)))] == lines
@@ -72,9 +79,15 @@ def test_plain_lines_stay_as_they_are(tmp_path, lines):
         ("a.csv", "prompt,Prompt\na,b\n", "line 1 heads 2 columns"),
         ("a.csv", 'id,prompt\n1,a\n2,"open\n3,c\n', "line 3: It has a stray quote"),
         ("a.csv", 'id,prompt\n1,"say "hi" and\nthen, stop"\n', "line 2: It has a stray quote"),
-        ("a", '[\n "a",\n "b"', "line 3: It is not valid JSON"),
+        ("a.json", '[\n "a",\n "b"', "line 3: It is not valid JSON"),
         ("a.json", '[\n "a"\n "b"\n]', "line 3: It is not valid JSON"),
-        ("a.txt", "[“a”, “b”]", "line 1: .* curly quotes"),
+        ("a.json", "[“a”, “b”]", "line 1: .* curly quotes"),
+        ("a.jsonl", '[\n "a",\n "b"\n]', "name it .json"),
+        ("a.csv", "id,ID,prompt\n1,2,a", "2 columns with the word id"),
+        ("a.csv", "Define these words: model, prompt, token\nCompare a, b, c", "line 1 may be a header or a prompt"),
+        ("a.pdf", "%PDF-1.7\n1 0 obj", "it is a PDF"),
+        ("a", '{"prompt": "a"}', "give --prompts-format"),
+        ("a.dat", "id;Prompt\n1;a", "give --prompts-format"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, text, message):
@@ -109,9 +122,9 @@ def test_cells_may_be_long_span_lines_or_be_unquoted_between_tabs(tmp_path):
 
 
 def test_a_benchmark_takes_only_text_and_names_it(tmp_path):
-    assert named_texts(saved(tmp_path, "p", '{"a": "one", "b": "two"}')) == {"a": "one", "b": "two"}
+    assert named_texts(saved(tmp_path, "p.json", '{"a": "one", "b": "two"}')) == {"a": "one", "b": "two"}
     twice = '{"id": 1, "prompt": "one"}\n{"id": 1, "prompt": "two"}'
-    assert named_texts(saved(tmp_path, "p", twice)) == {"prompt 1": "one", "prompt 2": "two"}
+    assert named_texts(saved(tmp_path, "p.jsonl", twice)) == {"prompt 1": "one", "prompt 2": "two"}
     for text in ('["a", 3]', '"a"\n{"prompt": "b", "seed": 1}'):
         with refuses("line 2: A benchmark takes only a prompt's text"):
             named_texts(saved(tmp_path, "p.json", text))
@@ -134,8 +147,9 @@ def test_a_bad_line_costs_no_other_result(run, olmoe, model, tmp_path):
         b'{"prompt": "' + b"9 " * 3000 + b'"}',
         '"a\u2028b"'.encode(),
     ]
-    (tmp_path / "p").write_bytes(b"\n".join(lines))
-    line = ["generate", "--model", olmoe, "--dtype", "float32", "-m", 5, "--prompts", tmp_path / "p", "--batch-size", 2]
+    path = tmp_path / "p.jsonl"
+    path.write_bytes(b"\n".join(lines))
+    line = ["generate", "--model", olmoe, "--dtype", "float32", "-m", 5, "--prompts", path, "--batch-size", 2]
     status, out, err = run(*line, "--json")
     results = {result["line"]: result for result in map(json.loads, out.splitlines())}
     assert (status, list(results), results[2]["id"]) == (1, [1, 2, 4, 5, 6, 7, 8, 9], "a")
@@ -157,3 +171,14 @@ def test_prompts_on_standard_input(run, olmoe):
     status, out, _ = run(*line, stdin=b"a\nb\n")
     assert (status, [len(json.loads(row)["logprobs"]) for row in out.splitlines()]) == (0, [2, 2])
     assert "not both" in run(*line, "-p", "c")[2]
+    table = json.loads(run(*line, "--prompts-format", "csv", stdin=b"id,prompt\nx,a\n")[1])
+    assert (table["id"], table["line"]) == ("x", 2)
+
+
+def test_a_tables_ids_come_back_as_they_were_written(run, olmoe, tmp_path):
+    path = saved(tmp_path, "p.csv", 'Prompt;note; ID \r\na;x;007\r\n;x;"r;2"\r\nb;x;\r\nc;x;0\r\n', "utf-8-sig")
+    with pytest.warns(UserWarning, match="Only the columns prompt and id are read, and not note"):
+        out = run("generate", "--model", olmoe, "-m", 1, "--prompts", path, "--json")[1]
+    results = [json.loads(line) for line in out.splitlines()]
+    assert [result.get("id") for result in results] == ["007", "r;2", None, "0"]
+    assert ["error" in result for result in results] == [False, True, False, False]
