@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mlxmoe.formats import removal
+    from mlxmoe.formats import copies, removal
 
     plan = None
     if arguments.disk_cache:
@@ -31,6 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
         name = plan.entry.name
         what = f"{name} from the Hugging Face cache" if plan.entry.reference else f"the converted copy {name}"
         size = plan.size_bytes
+        for copy in copies.stale_copies_of(plan.entry.path):
+            print(f"warning: {copy} is a copy of an earlier version, and stays so once this has gone.", file=sys.stderr)
     if not (arguments.yes or _agrees(f"Remove {what}, and free {format_size(size)}?")):
         print("Nothing was removed.", file=sys.stderr)
         return 1

@@ -31,7 +31,7 @@ from mlxmoe.formats.source import (
     warn_of_adapter,
 )
 from mlxmoe.formats.storage import publish, staging
-from mlxmoe.formats.stores import COPY, RECORD, Entry, record_of
+from mlxmoe.formats.stores import COPY, RECORD, Entry, entries, record_of
 from mlxmoe.formats.tensors import Stored
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.progress import Progress, Report
@@ -94,6 +94,12 @@ def _follow_source(location: Path, report: Report) -> None:
         return
     recipe = Recipe(record.get("bits"), record.get("expert_bits"))
     _whole_copy(record["source"], original, recipe, checkpoint, recipe.encodings(checkpoint, report), report)
+
+
+def stale_copies_of(location: Path) -> list[str]:
+    """The names of the copies in the cache that were made of this model before it last changed."""
+    copies = [entry for entry in entries() if original_of(entry) == location.resolve()]
+    return [entry.name for entry in copies if not _is_current(entry.path, location)]
 
 
 def surviving_copy(source: Source, recipe: Recipe) -> Path | None:

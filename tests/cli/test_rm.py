@@ -12,6 +12,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import mlxmoe
 from mlxmoe.formats import download
+from tests.support import tiny
 from tests.support.edits import shard
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.hub import COMMIT, REPO
@@ -208,3 +209,13 @@ def test_only_what_was_converted_goes_from_the_folder_of_copies(run, folder, hom
     assert f"Kept {copy / 'adapters.safetensors'}" in run(*command, "model:4bit")[2]
     assert files_in(home / "models") == {copy / "adapters.safetensors"} | own
     assert names() == ["mine"]
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_copy_that_would_be_left_out_of_date_is_named(run, hub, tmp_path, monkeypatch, is_updated):
+    mlxmoe.load(REPO, bits=4).close()
+    if is_updated:
+        monkeypatch.setattr("tests.support.hub.COMMIT", "1" * 40)
+        hub.branches["main"] = tiny.write_model(tmp_path / "new", seed=1)
+        run("pull", REPO)
+    assert ("tiny:4bit is a copy of an earlier version" in run("rm", REPO, "--yes")[2]) == is_updated
