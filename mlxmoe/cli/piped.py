@@ -1,5 +1,6 @@
 """Reads the text that is piped to a command which has a prompt already."""
 
+import fcntl
 import io
 import os
 import select
@@ -13,7 +14,7 @@ SILENT_SECONDS = 3  # after which the user is told what the command waits for
 
 def piped_text() -> str:
     """All of standard input, however slowly it comes. It is empty if that is a terminal, or closed."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if not _is_readable() or sys.stdin.isatty():
         return ""
     if "MLX_RANK" in os.environ:  # mlx.launch keeps the pipe open for good, so its end cannot be waited for
         if _is_ready(0) and os.read(sys.stdin.fileno(), 4096).strip():
@@ -22,6 +23,16 @@ def piped_text() -> str:
     if not _is_ready(SILENT_SECONDS):
         print("Waiting for standard input, which joins the prompt. To do without, add: < /dev/null", file=sys.stderr)
     return flags.read_text(None, "the prompt")
+
+
+def _is_readable() -> bool:
+    """Whether standard input is open for reading. `nohup` may open it only for writing."""
+    if sys.stdin is None or not sys.stdin.readable():
+        return False
+    try:
+        return fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+    except io.UnsupportedOperation:  # a stream in memory
+        return True
 
 
 def _is_ready(seconds: float) -> bool:

@@ -60,3 +60,10 @@ def test_the_pipe_that_mlx_launch_never_closes_is_not_waited_for(pipe, monkeypat
     pipe.write(b"the notes")
     with refuses("standard input cannot join the prompt"):
         piped.piped_text()
+
+
+def test_standard_input_that_is_closed_or_left_unreadable_by_nohup(monkeypatch):
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as unreadable:
+        for stdin in (None, unreadable):
+            monkeypatch.setattr(sys, "stdin", stdin)
+            assert piped.piped_text() == ""
