@@ -11,6 +11,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import mlxmoe
 from mlxmoe.formats.chat_templates import own_template
+from mlxmoe.formats.gguf import vocabulary
+from mlxmoe.formats.gguf.metadata import Metadata
+from mlxmoe.formats.gguf.reader import read_container
 from mlxmoe.options import GenerationOptions
 from mlxmoe.text.prompts import make_prompt
 from tests.support.gguf_files import write_gguf
@@ -207,6 +210,16 @@ def test_ollamas_gemma4_chats_and_takes_tools(tmp_path):
         prompt.form, options, 'Hmm.<channel|><|tool_call>call:weather{city:<|"|>Rome<|"|>}<tool_call|>'
     )
     assert (reasoning, answer, calls) == ("Hmm.", "", [("weather", {"city": "Rome"})])
+
+
+@pytest.mark.parametrize("load", [gpt_oss, gemma4])
+def test_a_converted_copy_keeps_our_template(tmp_path, load):
+    original = load(tmp_path / "blob")
+    vocabulary.save(Metadata(tmp_path / "blob", read_container(tmp_path / "blob", False).metadata), tmp_path / "copy")
+    copy = mlxmoe.load_tokenizer(tmp_path / "copy")
+    messages = two_calls_and_their_results()
+    assert laid_out(copy, messages, tools=[WEATHER])[0] == laid_out(original, messages, tools=[WEATHER])[0]
+    assert (ends_of(copy), copy.encode("ab")) == (ends_of(original), original.encode("ab"))
 
 
 def test_only_the_large_gemmas_open_with_an_empty_thought(tmp_path):
