@@ -14,6 +14,7 @@ import mlxmoe
 from mlxmoe_chat import files, settings
 from mlxmoe_chat.chats import Chat, find_chat, read_chat, saved_chats
 from mlxmoe_chat.events import Notice
+from mlxmoe_chat.piped import after_piped_text, read_standard_input
 from mlxmoe_chat.plain import reply_once
 from mlxmoe_chat.visible import visible
 
@@ -84,10 +85,9 @@ def _run(arguments: argparse.Namespace) -> int:
         notices = [Notice(problem, is_error=True) for problem in problems]
         return _open_window(chosen, chat, prompt, notices if last_used else [Notice(WELCOME), *notices])
     if arguments.prompt == "-" or prompt is None:
-        prompt = _read_standard_input()
-    elif not sys.stdin.isatty():
-        piped = _read_standard_input()
-        prompt = f"{piped}\n\n{prompt}" if piped.strip() else prompt
+        prompt = read_standard_input()
+    else:
+        prompt = after_piped_text(prompt)
     if not prompt.strip():
         raise mlxmoe.Error("There is no terminal and no prompt. Give one on standard input, or with --prompt.")
     for problem in problems:
@@ -96,14 +96,6 @@ def _run(arguments: argparse.Namespace) -> int:
         print("--disk-cache is not used, as this reply is not saved. `mlxmoe generate` can use it.", file=sys.stderr)
     reply_once(chosen, chat, prompt)
     return 0
-
-
-def _read_standard_input() -> str:
-    try:
-        data = sys.stdin.buffer.read(files.MAX_TEXT_BYTES + 1)
-    except OSError:  # nohup leaves it open only for writing
-        return ""
-    return files.as_text(data, "Standard input").removesuffix("\n")
 
 
 def _chat_to_resume(wanted: str) -> tuple[Chat, list[str]]:

@@ -54,6 +54,7 @@ def test_too_much_is_refused(project, monkeypatch):
 
 async def test_a_file(talker, tmp_path):
     cases = {"binary": b"\x89PNG\r\n\x1a\n\0\0", "too large": b"a" * 1_000_001, "not UTF-8": "café".encode("cp1252")}
+    cases["it is a PDF"] = b"%PDF-1.3\n1 0 obj\n"
     (tmp_path / "my notes.txt").write_bytes("line ```one\r\nline two\r\n".encode("utf-16"))
     async with chatting(talker) as user:
         for message, data in cases.items():

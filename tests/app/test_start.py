@@ -10,9 +10,10 @@ import signal
 import subprocess
 import sys
 import termios
+import threading
 
 import pytest
-from mlxmoe_chat import files, settings
+from mlxmoe_chat import files, piped, settings
 from mlxmoe_chat.chats import Chat, Message, saved_chats
 from mlxmoe_chat.main import main
 
@@ -128,6 +129,22 @@ def test_piped_text_goes_before_the_prompt(run, talker, prompts, tmp_path):
     assert "not both" in run("--system", "a", "--system-file", tmp_path / "question")[2]
     with pytest.raises(SystemExit):
         run("-p", "a", "--prompt-file", tmp_path / "question")
+
+
+def test_a_pipe_that_stays_open(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    with open(reading) as stdin:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setenv("MLX_RANK", "0")  # whose launcher never closes it
+        assert piped.after_piped_text("Sum up") == "Sum up"
+        os.write(writing, b"one")
+        with refuses("Under mlx.launch"):
+            piped.after_piped_text("Sum up")
+        monkeypatch.delenv("MLX_RANK")
+        monkeypatch.setattr(piped, "SILENT_SECONDS", 0)
+        threading.Timer(0.5, os.close, [writing]).start()
+        assert piped.after_piped_text("Sum up") == "Sum up"
+    assert "Waiting for standard input" in capsys.readouterr().err
 
 
 def test_a_reply_that_is_not_saved_leaves_nothing(run, olmoe, home):
