@@ -84,10 +84,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.prompt != "-" and sys.stdin.isatty() and sys.stdout.isatty():
         notices = [Notice(problem, is_error=True) for problem in problems]
         return _open_window(chosen, chat, prompt, notices if last_used else [Notice(WELCOME), *notices])
-    if arguments.prompt == "-" or prompt is None:
-        prompt = read_standard_input()
-    else:
-        prompt = after_piped_text(prompt)
+    prompt = read_standard_input() if arguments.prompt == "-" or prompt is None else after_piped_text(prompt)
     if not prompt.strip():
         raise mlxmoe.Error("There is no terminal and no prompt. Give one on standard input, or with --prompt.")
     for problem in problems:

@@ -1,11 +1,9 @@
 """Reads the text that is piped to the chat."""
 
 import io
-import os
 import select
 import sys
 
-import mlxmoe
 from mlxmoe_chat import files
 
 SILENT_SECONDS = 3  # after which the user is told what the command waits for
@@ -22,10 +20,6 @@ def read_standard_input() -> str:
 def after_piped_text(prompt: str) -> str:
     """The prompt, after any piped text and a blank line, as in `mlxmoe generate`."""
     if sys.stdin.isatty():
-        return prompt
-    if "MLX_RANK" in os.environ:  # mlx.launch keeps the pipe open for good, so its end cannot be waited for
-        if _is_ready(0) and os.read(sys.stdin.fileno(), 4096).strip():
-            raise mlxmoe.Error("Under mlx.launch, standard input cannot join the prompt. Put it all in --prompt-file.")
         return prompt
     if not _is_ready(SILENT_SECONDS):
         print("Waiting for standard input, which joins the prompt. To do without, add: < /dev/null", file=sys.stderr)

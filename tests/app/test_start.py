@@ -135,12 +135,6 @@ def test_a_pipe_that_stays_open(monkeypatch, capsys):
     reading, writing = os.pipe()
     with open(reading) as stdin:  # noqa: PTH123
         monkeypatch.setattr(sys, "stdin", stdin)
-        monkeypatch.setenv("MLX_RANK", "0")  # whose launcher never closes it
-        assert piped.after_piped_text("Sum up") == "Sum up"
-        os.write(writing, b"one")
-        with refuses("Under mlx.launch"):
-            piped.after_piped_text("Sum up")
-        monkeypatch.delenv("MLX_RANK")
         monkeypatch.setattr(piped, "SILENT_SECONDS", 0)
         threading.Timer(0.5, os.close, [writing]).start()
         assert piped.after_piped_text("Sum up") == "Sum up"
