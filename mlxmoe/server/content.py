@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from mlxmoe.server.api_errors import invalid
+from mlxmoe.server.api_errors import APIError
 
 # Claude Code starts its system prompt with this line, and changes it in each request. No prefix would ever match.
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
@@ -17,7 +17,7 @@ TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_te
 @dataclass(frozen=True)
 class Content:
     text: str = ""
-    unreadable: str = ""  # what the first part is that the model cannot read, such as "an image"
+    unreadable: str = ""  # what the first part is that the model cannot read, such as "image"
 
 
 def join_parts(parts: Sequence[Content], between: str = "\n\n") -> Content:
@@ -60,31 +60,31 @@ def _with_headings(part: dict[str, Any], keys: Sequence[str], body: Any) -> Cont
 def note_for(part: dict[str, Any]) -> Content:
     """The note that stands for a part. It is the same in every turn, so that the prefix is reused."""
     what = _what_is(part)
-    return Content(f"[Left out: {what}, which this model cannot read.]", what)
+    return Content(f"[This {what} is left out, as the model cannot read it.]", what)
 
 
 def _what_is(part: dict[str, Any]) -> str:
     match part:
         case {"type": "image" | "image_url" | "input_image" | "computer_screenshot"}:
-            return "an image"
+            return "image"
         case {"type": "input_audio" | "audio_url"}:
             return "audio"
         case {"type": "input_video" | "video_url"}:
-            return "a video"
+            return "video"
         case {"type": "document", "source": {"type": "base64" | "url"}}:
-            return "a PDF"
+            return "PDF"
         case {"file_data": str(data)} | {"file": {"file_data": str(data)}} if data.startswith("data:application/pdf"):
-            return "a PDF"
+            return "PDF"
         case {"type": "document" | "file" | "input_file"}:
-            return "a file"
-    return f"a part of the type {part['type']!r:.40}"
+            return "file"
+    return f"part of the type {part['type']!r:.40}"
 
 
 def refuse_new_attachment(param: str, messages: Sequence[tuple[str, str]]) -> None:
     """Refuses the user's last message if the model cannot read all of it.
 
-    `messages` has each one's role, and what is unreadable in it.
-    Clients send their whole history each time, so to refuse anything older would end the conversation for good.
+    `messages` has each one's role, and what is unreadable in it. Clients send their whole history each time, so to
+    refuse anything older would end the conversation for good.
     """
     roles = [role for role, _ in messages]
     if "user" not in roles:
@@ -95,7 +95,9 @@ def refuse_new_attachment(param: str, messages: Sequence[tuple[str, str]]) -> No
     is_answered = "tool" in roles[last:]
     what = messages[last][1]
     if what and not is_from_tool and not is_answered:
-        raise invalid(f"{param}[{last}].content", f"this model reads only text, and the message has {what}")
+        # Claude Code joins a refused message to the next one, unless these first words make it drop the attachment.
+        message = f"Could not process {what}: this model reads only text. Send the message without it."
+        raise APIError(400, "invalid_value", message, f"{param}[{last}].content")
 
 
 Paragraphs = Annotated[Content, PlainValidator(lambda given: read_content(given))]

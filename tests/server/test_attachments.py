@@ -7,15 +7,15 @@ from tests.support.serving import CHAT, MESSAGES, RESPONSES, said
 DATA = "aGVsbG8="
 IMAGE, PDF = f"data:image/png;base64,{DATA}", f"data:application/pdf;base64,{DATA}"
 PARTS = [
-    (CHAT, {"type": "image_url", "image_url": {"url": IMAGE}}, "an image"),
-    (CHAT, {"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}}, "a PDF"),
+    (CHAT, {"type": "image_url", "image_url": {"url": IMAGE}}, "image"),
+    (CHAT, {"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}}, "PDF"),
     (CHAT, {"type": "input_audio", "input_audio": {"data": DATA, "format": "wav"}}, "audio"),
-    (RESPONSES, {"type": "input_image", "image_url": IMAGE}, "an image"),
-    (RESPONSES, {"type": "input_file", "file_data": PDF}, "a PDF"),
-    (RESPONSES, {"type": "input_file", "file_id": "file-1"}, "a file"),
-    (MESSAGES, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}, "an image"),
-    (MESSAGES, {"type": "document", "source": {"type": "base64", "data": DATA}}, "a PDF"),
-    (MESSAGES, {"type": "hologram"}, "a part of the type 'hologram'"),
+    (RESPONSES, {"type": "input_image", "image_url": IMAGE}, "image"),
+    (RESPONSES, {"type": "input_file", "file_data": PDF}, "PDF"),
+    (RESPONSES, {"type": "input_file", "file_id": "file-1"}, "file"),
+    (MESSAGES, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}, "image"),
+    (MESSAGES, {"type": "document", "source": {"type": "base64", "data": DATA}}, "PDF"),
+    (MESSAGES, {"type": "hologram"}, "part of the type 'hologram'"),
 ]
 each_part = pytest.mark.parametrize(("path", "part", "what"), PARTS)
 ANSWER = {"role": "assistant", "content": "Seen."}
@@ -54,7 +54,7 @@ def test_a_part_from_a_tool_or_an_earlier_turn_becomes_a_note(agent, path, part,
         [*said(content), *tool_round(path, "Read.")],
     ):
         prompt = prompt_for(agent, path, messages).replace("\n", "")
-        assert f"Before.[Left out: {what}, which this model cannot read.]After." in prompt
+        assert f"Before.[This {what} is left out, as the model cannot read it.]After." in prompt
 
 
 @each_part
@@ -66,13 +66,13 @@ def test_a_part_in_the_users_last_message_is_refused(agent, path, part, what):
     ):
         response = post(agent, path, messages)
         assert response.status_code == 400
-        assert f"this model reads only text, and the message has {what}." in response.json()["error"]["message"]
+        assert f"Could not process {what}: this model reads only text." in response.json()["error"]["message"]
 
 
 def test_a_pdf_beside_its_tools_result_becomes_a_note(agent):
     call, result = tool_round(MESSAGES, "Read.")
     result["content"].append({"type": "document", "source": {"type": "base64", "data": DATA}})
-    assert "Left out: a PDF" in prompt_for(agent, MESSAGES, [*said("Hi"), call, result])
+    assert "This PDF is left out" in prompt_for(agent, MESSAGES, [*said("Hi"), call, result])
 
 
 def test_what_a_providers_own_tools_left_in_a_history_becomes_a_note(agent):
@@ -94,4 +94,4 @@ def test_documents_of_text_are_read(agent):
 
 def test_a_history_may_have_many_screenshots(agent):
     screenshot = {"type": "image_url", "image_url": {"url": IMAGE + "A" * 3_000_000}}
-    assert "an image" in prompt_for(agent, CHAT, [*said("Hi"), *tool_round(CHAT, [screenshot] * 10)])
+    assert "This image" in prompt_for(agent, CHAT, [*said("Hi"), *tool_round(CHAT, [screenshot] * 10)])
