@@ -13,7 +13,8 @@ from mlxmoe.text.scanner import Malformed, Scanner, Waits, ignore
 from mlxmoe.text.schemas import Schema, alternatives, item_of, property_names, property_of
 
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
-LONGEST_TAG = 48  # characters, from a tag's start to the argument's name in it
+_NAME_CHARACTER = r"[\w.\-$]"  # of an argument
+LONGEST_TAG = 96  # characters, of an opening tag with its argument's name
 LONGEST_WORD = 64  # characters; a bare value that is longer is no number, null or boolean
 
 
@@ -125,19 +126,28 @@ class CallReader:
         self._arguments_end = None
 
     def _has_stray_argument(self) -> Waits[bool]:
+        """Whether what follows the last bracket reads as more of the arguments. Nothing is passed."""
         scanner, start = self._scanner, self._scanner.at
         while (yield from scanner.take("}", ")")):
             pass
-        if (yield from scanner.take(",")) or (yield from scanner.peek(*filter(None, self._named_arguments()))):
-            try:
-                is_stray = not (yield from scanner.peek(*self.triggers)) and bool((yield from self._literals.key()))
-            except Malformed:
-                is_stray = False
+        may_be_next_call = "$object" in self._syntax.call or self._syntax.is_list
+        if (yield from scanner.peek(*QUOTES, *(() if may_be_next_call else ("{",)))):
+            is_stray = True
+        elif (yield from scanner.take(",")):
+            is_stray = not (yield from scanner.peek(*self.triggers)) and (yield from self._passes_key())
         else:
-            may_be_next_call = "$object" in self._syntax.call or self._syntax.is_list
-            is_stray = bool((yield from scanner.peek(*QUOTES, *(() if may_be_next_call else ("{",)))))
+            yield from scanner.skip_space()
+            word = yield from scanner.run(_NAME_CHARACTER, 256)
+            is_stray = word in self._named_arguments() and bool((yield from scanner.take(":", "=")))
         scanner.at = start
         return is_stray
+
+    def _passes_key(self) -> Waits[bool]:
+        try:
+            yield from self._literals.key()
+        except Malformed:
+            return False
+        return True
 
     def _named_arguments(self) -> set[str]:
         """Those that the current tool's schema names."""
@@ -268,12 +278,12 @@ class CallReader:
         openers = spellings(markers(self._syntax.argument)[0])
         if not named:
             return any(opener in text for text in texts.values() for opener in openers)
-        if not named - texts.keys():
-            return False
-        tag = "|".join(map(re.escape, openers + self._value_closers()))
-        missing = "|".join(map(re.escape, named - texts.keys()))
-        pattern = re.compile(rf"(?:{tag}).{{0,{LONGEST_TAG}}}?(?<!\w)(?:{missing})(?!\w)", re.DOTALL)
-        return any(pattern.search(text) for text in texts.values())
+        missing = named - texts.keys()
+        tags = re.compile("|".join(map(re.escape, openers + self._value_closers())))
+        after_tags = (
+            text[tag.end() : tag.end() + LONGEST_TAG] for text in texts.values() for tag in tags.finditer(text)
+        )
+        return any(missing.intersection(re.findall(f"{_NAME_CHARACTER}+", text)) for text in after_tags)
 
     def _tags(self, found: list[Schema], is_array: bool, depth: int) -> Waits[dict[str, str]]:
         """Gives an object or an array without its last bracket. Returns each key, with its value's text."""
