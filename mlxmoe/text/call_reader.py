@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from mlxmoe.options import GenerationOptions
-from mlxmoe.stats import ToolCall
+from mlxmoe.stats import ToolCall, join_calls
 from mlxmoe.text.call_syntax import CallSyntax, as_json, json_type, markers, spellings
 from mlxmoe.text.literals import MOST_DEPTH, QUOTES, LiteralReader, escaped, whole_literal
 from mlxmoe.text.scanner import Malformed, Scanner, Waits, ignore
@@ -15,6 +15,7 @@ from mlxmoe.text.schemas import Schema, alternatives, item_of, property_names, p
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _NAME_CHARACTER = r"[\w.\-$]"  # of an argument
 LONGEST_TAG = 96  # characters, of an opening tag with its argument's name
+MOST_RUN_ONS = 16  # that `skip` reads; a model in a loop could write thousands, each as long as the reply
 LONGEST_WORD = 64  # characters; a bare value that is longer is no number, null or boolean
 
 
@@ -39,6 +40,8 @@ class CallReader:
         self.pieces: list[ToolCall] = []  # that have not been handed out
         self.count = 0
         self._root: Schema = {}  # of the current call's arguments
+        self._first_arguments_at = 0  # in the text
+        self._run_ons = 0
         self._is_enforced = False  # a grammar holds them to that schema, so they have no slips
         self._arguments_end: int | None = None  # in the text, while their last brace is held back
         self._is_unmarked = False
@@ -47,6 +50,26 @@ class CallReader:
         """The calls that begin here, at a trigger. If there are none, nothing is passed."""
         self._is_unmarked = False
         return (yield from self._calls())
+
+    def skip(self) -> Waits[Literal["whole", "begun"] | None]:
+        """Passes the calls that begin here, and throws them away. Of one that is not whole it passes only the head."""
+        scanner, start = self._scanner, self._scanner.at
+        if self._run_ons > MOST_RUN_ONS:
+            return None
+        yield from self.read()
+        arguments = [call.arguments for call in join_calls(self.pieces)]
+        self.pieces, self.count = [], 0
+        if not arguments:
+            scanner.at = start
+            return None
+        # A string that is left open runs on to the reply's end, or into the next call.
+        has_run_on = any(escaped(trigger) in text for text in arguments for trigger in self.triggers)
+        is_closed = not self._syntax.argument or scanner.text.endswith(self._closers, start, scanner.at)
+        if is_closed and not has_run_on and all(map(whole_literal, arguments)):
+            return "whole"
+        self._run_ons += has_run_on
+        scanner.at = self._first_arguments_at
+        return "begun"
 
     def read_unmarked(self, is_constrained: bool) -> Waits[bool]:
         """JSON at an answer's start is a call if it names one of the tools and has arguments."""
@@ -110,6 +133,8 @@ class CallReader:
             name = name.removeprefix("functions.")
         if not name or not name.isprintable() or (self._is_unmarked and name not in self._schemas):
             raise Malformed
+        if not self.count:
+            self._first_arguments_at = self._scanner.at
         self.pieces.append(ToolCall(self.count, name, ""))
         self.count, self._root = self.count + 1, self._schemas.get(name, {})
         self._is_enforced = name in self._enforced

@@ -1,8 +1,6 @@
 """Tells the markers that a reply means from those that it only quotes, in backticks or in a fenced block."""
 
-from mlxmoe.stats import join_calls
 from mlxmoe.text.call_reader import CallReader
-from mlxmoe.text.literals import whole_literal
 from mlxmoe.text.markdown_code import Code, CodeTracker
 from mlxmoe.text.scanner import Give, Scanner, Waits, ignore
 
@@ -69,16 +67,19 @@ class MarkerFinder:
                 continue
             place = scanner.at
             self._code.skip()
-            if marker in self._triggers and (yield from self._pass_whole_calls()):
-                has_call = True
-                if last_calls_at is None and first_break_at is None:
-                    last_calls_at = place
+            if marker not in self._triggers:
+                scanner.at += len(marker)
+                first_break_at = place if first_break_at is None else first_break_at
                 continue
-            scanner.at += len(marker)
-            if first_break_at is None and marker in self._triggers:
+            assert self._calls
+            skipped = yield from self._calls.skip()  # so that backticks in its arguments close nothing
+            has_call = has_call or skipped is not None
+            if skipped is None:
+                scanner.at += len(marker)
+            if first_break_at is None and skipped != "whole":
                 last_calls_at = None
-            elif first_break_at is None:
-                first_break_at = place
+            elif first_break_at is None and last_calls_at is None:
+                last_calls_at = place
 
         was_cut = scanner.was_cut and not marker
         if code.is_closed or was_cut or (is_example and has_call):
@@ -87,14 +88,3 @@ class MarkerFinder:
         if not code.is_block:
             return start
         return next(place for place in (last_calls_at, first_break_at, scanner.at) if place is not None)
-
-    def _pass_whole_calls(self) -> Waits[bool]:
-        """Passes the calls that begin here, so that backticks in their arguments close nothing."""
-        scanner, calls, start = self._scanner, self._calls, self._scanner.at
-        assert calls
-        calls.pieces, calls.count = [], 0
-        yield from calls.read()
-        if calls.pieces and all(whole_literal(call.arguments) for call in join_calls(calls.pieces)):
-            return True
-        scanner.at = start
-        return False

@@ -47,7 +47,7 @@ class ReplyReader:
         self._is_constrained, self._is_verbatim = options.is_constrained, options.constrains_answer
         self._allows_many = options.parallel_tool_calls
         self._calls = form.calls and CallReader(self._scanner, form.calls, options, self._allows_many)
-        self._quoted_calls = form.calls and CallReader(self._scanner, form.calls, options, allows_many=True)
+        self._quoted_calls = CallReader(self._scanner, form.calls, options, allows_many=True) if form.calls else None
         self._triggers = self._calls.triggers if self._calls else ()
         self._parts, self._space = Parts(), ""  # spaces are held back, since those before a call are dropped
         self._holds_calls = self._has_answer = False

@@ -80,9 +80,13 @@ def test_code_that_is_never_closed(family):
     assert sorted_reply(form_of(family), f"{text}\n{call}") == ("", text, [("shell", REAL)])
 
 
-def test_the_start_of_a_call_in_backticks_does_not_swallow_a_real_one():
-    text = 'It begins `<tool_call>{"name": "shell", "arguments": {` and so on.'
-    assert sorted_reply(form_of("hermes"), f"{text}\n{written('hermes', REAL)}") == ("", text, [("shell", REAL)])
+@pytest.mark.parametrize("family", MARKED)
+def test_the_start_of_a_call_in_backticks_is_text_and_does_not_swallow_a_real_one(family):
+    call = written(family, QUOTED)
+    for opening in ("`", "`say "):
+        text = f"It begins {opening}{call[: call.index(' --hard')]}` and so on."
+        assert sorted_reply(form_of(family), text) == ("", text, [])
+        assert sorted_reply(form_of(family), f"{text}\n{written(family, REAL)}") == ("", text, [("shell", REAL)])
 
 
 def test_code_that_a_continued_message_has_opened():
