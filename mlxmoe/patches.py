@@ -21,7 +21,11 @@ def override(layer: nn.Module, **methods: Callable[..., Any]) -> None:
 
 
 def calls_attention(layer: object) -> bool:
-    return isinstance(layer, nn.Module) and callable(layer) and ATTENTION in type(layer).__call__.__code__.co_names
+    """Whether the layer calls mlx-lm's function. MLX's own has the same name, but is an attribute of `mx.fast`."""
+    if not isinstance(layer, nn.Module) or not callable(layer):
+        return False
+    call: Any = type(layer).__call__
+    return ATTENTION in call.__code__.co_names and ATTENTION in call.__globals__
 
 
 def wrap_attention(layer: nn.Module, wrap: Callable[[Any], Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models import mla
 
 from mlxmoe.kernels.dtypes import Host
 from mlxmoe.kernels.exl3 import Exl3
@@ -21,6 +22,8 @@ from mlxmoe.kernels.native.recording.tape import Tape
 
 
 class Linear(nn.Module):
+    replaces: type[nn.Module] = nn.Linear
+
     def __init__(self, cpu: Processor, weights: Weights, context: ForwardContext, dtype: Any, is_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._cpu, self._context, self._dtype, self._is_head = cpu, context, dtype, is_head
@@ -51,12 +54,16 @@ class Linear(nn.Module):
 
 
 class Embedding(Linear):
+    replaces = nn.Embedding
+
     def __call__(self, x: mx.array) -> mx.array:
         return to_array(self._cpu.lookup(self.matrix, integers(x)), self._dtype)
 
 
 class MultiLinear(nn.Module):
     """Latent attention's matrix for each head. It takes x [..., heads or 1, tokens, channels]."""
+
+    replaces = mla.MultiLinear
 
     def __init__(self, cpu: Processor, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -70,12 +70,15 @@ class Table(nn.Module):
         return tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(kept)], shape, purpose=self._read))
 
 
+_STAND_INS: dict[type, type[Linear]] = {nn.Linear: Linear, nn.Embedding: Embedding, mla.MultiLinear: MultiLinear}
+
+
 def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, DiskTable):
         return Table(tape, layer)
-    if type(layer) in (nn.Linear, nn.Embedding, mla.MultiLinear) or "matrix" in vars(layer):  # or our native twin
-        kind: type[Linear] = {each.__name__: each for each in (Linear, Embedding, MultiLinear)}[type(layer).__name__]
-        return kind(tape, layer)
+    original = getattr(type(layer), "replaces", type(layer))  # a native layer says which of MLX's it was
+    if original in _STAND_INS:
+        return _STAND_INS[original](tape, layer)
     if hasattr(layer, "to_quantized"):
         raise Unrecordable(f"its {type(layer).__name__} holds a matrix")
     return None
