@@ -122,7 +122,7 @@ class Timer:
         for seed in self._seeds:
             start = seed * 37 % (len(self._text) - PROMPT_TOKENS)
             prompt = self._text[start : start + PROMPT_TOKENS]
-            chunks = self._reply(prompt, tokens, temperature=1, seed=seed)
+            chunks = self._reply(prompt, tokens, temperature=1)  # with a seed, less would be compiled
             next(chunks)  # the first is prefill's, and the last starts no further step
             for _ in range(tokens - 2):
                 started = time.perf_counter()

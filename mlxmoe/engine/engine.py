@@ -62,6 +62,7 @@ class Engine:
             outbox=outbox,
             figures={"prompt_tokens": len(prompt.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
             asked=asked,
+            must_repeat=runner.model.backend.is_lazy and _has_one_right_reply(options),
             cache_label=label_named(options.cache_label),
             drafter=Drafter(ends) if speculates else None,
         )
@@ -87,14 +88,16 @@ class Engine:
 
     @contextmanager
     def _timing(self, schedule: Schedule) -> Iterator[None]:
-        started, was_idle, costs = time.perf_counter(), self._unread is None, self.scheduler.draft_costs
-        is_first = any(each.length == len(each.prompt.tokens) for each in schedule.counts)
+        started = time.perf_counter()
+        was_idle = self._unread is None
+        starting = [each for each in schedule.counts if each.length == len(each.prompt.tokens)]
         yield
-        if is_first:
-            costs.start_reply()
-        # A step that was only queued, on an idle GPU, has not shown its time.
-        elif len(schedule.counts) == 1 and not schedule.is_prefill and not (was_idle and self._unread):
-            costs.note(len(schedule.draft), time.perf_counter() - started)
+        for sequence in starting:
+            self.scheduler.draft_costs(sequence).start_reply()
+        is_only_queued = was_idle and self._unread  # on an idle GPU, and so it has not shown its time
+        if len(schedule.counts) == 1 and not (starting or schedule.is_prefill or is_only_queued):
+            (sequence,) = schedule.counts
+            self.scheduler.draft_costs(sequence).note(len(schedule.draft), time.perf_counter() - started)
 
     def _run(self, schedule: Schedule) -> Output | None:
         """A pass that fails ends its own sequences, and no others."""
@@ -115,6 +118,8 @@ class Engine:
         stop_on = [event for event in sequences[0].stop_on if all(event in each.stop_on for each in sequences)]
         if schedule.is_prefill:
             tokens = [each.tokens[each.computed : each.computed + count] for each, count in schedule.counts.items()]
+            if len(caches) == 1 and caches[0].must_repeat and len(caches[0]) > caches[0].prefill_end:
+                return Batch(caches, tokens, False, [self.thread.closing], is_redone=True)
             return Batch(caches, tokens, False, stop_on)
         last = [each.pending.token if each.pending else [each.tokens[-1], *schedule.draft] for each in sequences]
         stop_on = [self.thread.closing] if caches[0].stateful else stop_on
@@ -203,6 +208,10 @@ class Engine:
         model, kv, (memory, peak) = self.runner.model, self.runner.kv, self._memory
         own = {"backend": model.backend.name, "memory_bytes": memory, "peak_memory_bytes": peak}
         return own | {"kv_bytes": kv.nbytes, "prefix_bytes": kv.prefix_bytes} | model.experts.stats()
+
+
+def _has_one_right_reply(options: GenerationOptions) -> bool:
+    return options.is_greedy or options.seed is not None or options.top_k == 1 or options.min_p == 1
 
 
 def _send(sequence: Sequence, item: Item) -> None:

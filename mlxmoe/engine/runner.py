@@ -33,6 +33,7 @@ class Batch:
     stop_on: Sequence[threading.Event]
     samplers: Sequence[Sampler] = ()  # for each cache, if each has one token or it is a draft
     is_draft: bool = False  # one sequence's last token, and guesses at those to follow
+    is_redone: bool = False  # the right guesses of a draft that had to be taken back whole
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class ModelRunner:
     def __init__(self, model: LoadedModel, disk: DiskCache | None = None) -> None:
         self.model, self.vocabulary, self._manager = model, model.survey.anatomy.vocabulary, model.manager
         self.kv = KVCacheManager(model.make_cache, model.manager, model.options, disk)
-        self._submitter, self._steps = Submitter(model.survey), 0
+        self._submitter = Submitter(model.survey, model.context)
+        self._steps = 0
+        if model.backend.is_lazy:
+            model.context.submit = self._submitter.layer
 
     @property
     def plan(self) -> Plan:
@@ -61,25 +65,26 @@ class ModelRunner:
 
     @property
     def longest_draft(self) -> int:
-        """0 where a token's logits depend on how many share its pass."""
+        """0 with sparsity, which chooses for all the tokens of a pass together."""
         survey = self.model.survey
-        # A family's own code may take another route for several tokens, and 8-bit activations round differently on it.
-        rounds_differently = survey.anatomy.recording_obstacle and survey.options.dtype != "float32"
-        varies = survey.options.routers is not None or survey.anatomy.rope_varies or rounds_differently
-        return 0 if varies else LONGEST_DRAFT[survey.backend]
+        return 0 if survey.options.routers is not None else LONGEST_DRAFT[survey.backend]
 
     def forward(self, batch: Batch) -> Output:
         """Adds the tokens to the caches."""
         model, context, count = self.model, self.model.context, sum(map(len, batch.tokens))
         context.wants_logits, context.stop_on = batch.wants_logits, batch.stop_on
-        context.is_decoding = is_decoding = batch.wants_logits and (count == len(batch.caches) or batch.is_draft)
-        mark = batch.caches[0].mark() if batch.is_draft and not batch.caches[0].can_drop_last else None
+        is_step = batch.wants_logits and count == len(batch.caches)
+        context.is_decoding = is_decoding = is_step or batch.is_draft or batch.is_redone
+        # A prefill may be kept for later requests. A step that several replies share cannot repeat anyway.
+        is_shared_step = is_decoding and len(batch.caches) > 1
+        context.must_repeat = not is_shared_step and any(cache.must_repeat for cache in batch.caches)
+        mark = batch.caches[0].mark() if batch.is_draft and not model.decoder.can_drop_draft(batch.caches[0]) else None
         with self.kv.writing(batch.caches, batch.tokens, is_decoding):
             self._manager.before_pass(self.kv.nbytes - self.kv.prefix_bytes, ends_loan=is_decoding)
             try:
                 context.check()
                 with self._submitter.decoding() if is_decoding and model.experts.reads_back else nullcontext():
-                    logits = model.decoder(batch.tokens, [cache.layers for cache in batch.caches])
+                    logits = model.decoder(batch.tokens, batch.caches)
             finally:
                 routing = self._manager.activity.take_routing()
             finish = self._sample if batch.samplers and not batch.is_draft else self._evaluate
@@ -117,7 +122,7 @@ class ModelRunner:
         if self.model.context.is_decoding:
             self._submit_step((logits, routing.experts), batch)
         elif self.model.backend.is_lazy:
-            self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches, self.model.context.check)
+            self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches)
         mx.eval(logits, routing.experts, [cache.arrays() for cache in batch.caches])
         self.account(routing)
         return Output(logits, [], routing)
@@ -130,11 +135,11 @@ class ModelRunner:
         """For a pass that has been evaluated, before its results are believed."""
         self._manager.after_pass(routing)
 
-    def next_chunk(self, position: int, remaining: int, may_borrow: bool) -> int:
+    def next_chunk(self, position: int, remaining: int, may_borrow: bool, in_pieces: bool = False) -> int:
         """How many of `remaining` tokens to prefill at once, after `position`."""
         if may_borrow:
-            self._manager.lend_for_prefill(position, self.kv.bytes_held(), remaining)
-        return self.plan.next_chunk(position, self.kv.bytes_held())
+            self._manager.lend_for_prefill(position, self.kv.bytes_held(), remaining, in_pieces)
+        return self.plan.next_chunk(position, self.kv.bytes_held(), in_pieces)
 
     def extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         """`forward` for one sequence, in as many chunks as that takes."""

@@ -8,6 +8,7 @@ from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
 from mlxmoe.kv.checkpoints import INTERVAL, LIKELY
+from mlxmoe.kv.keys import BLOCK
 from mlxmoe.text.prompts import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
@@ -28,7 +29,11 @@ class Scheduler:
         self._runner, self._kv, self._batch_size, self._controls = runner, runner.kv, batch_size, controls
         self.sequences: list[Sequence] = []  # in order of arrival
         self._prefilled = self._steps_owed = 0
-        self.draft_costs = DraftCosts(runner.longest_draft)
+        self._draft_costs = {must_repeat: DraftCosts(runner.longest_draft) for must_repeat in (False, True)}
+
+    def draft_costs(self, sequence: Sequence) -> DraftCosts:
+        """What its drafts cost. A reply that must repeat checks them in another way, at another price."""
+        return self._draft_costs[sequence.must_repeat]
 
     def schedule(self) -> Schedule:
         self._pause_and_resume()
@@ -58,8 +63,10 @@ class Scheduler:
             self._runner.next_chunk(length, 0, may_borrow=False),
             -length % INTERVAL if cache.stateful else sequence.max_length,  # a checkpoint must not hold guesses
         )
-        tokens, chances = sequence.drafter.guess(sequence.tokens, max(0, min(rows - 1, self.draft_costs.longest)))
-        return tuple(tokens[: self.draft_costs.best_length(chances, recomputes=not cache.can_drop_last)])
+        costs = self.draft_costs(sequence)
+        tokens, chances = sequence.drafter.guess(sequence.tokens, max(0, min(rows - 1, costs.longest)))
+        recomputes = not self._runner.model.decoder.can_drop_draft(cache)
+        return tuple(tokens[: costs.best_length(chances, recomputes)])
 
     def finish(self, sequence: Sequence) -> None:
         cache, sequence.cache, sequence.pending, sequence.status = sequence.cache, None, None, Status.FINISHED
@@ -94,7 +101,9 @@ class Scheduler:
                 self._preempt(idle[-1])
             if sequence.cache is None:
                 self._kv.reserve(self._needed(sequence))
-                sequence.cache, from_disk = self._kv.allocate(sequence.tokens, sequence.prompt.settled, self._controls)
+                sequence.cache, from_disk = self._kv.allocate(
+                    sequence.tokens, sequence.prompt.settled, self._controls, sequence.must_repeat
+                )
                 sequence.cache.label = sequence.cache_label
                 sequence.figures.setdefault("disk_cached_tokens", from_disk)
                 sequence.figures.setdefault("matched_tokens", sequence.cache.matched)
@@ -103,8 +112,10 @@ class Scheduler:
     def _follows(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Whether it had better wait for another to compute what their prompts share."""
         for leader in running:
-            if leader.cache is not None and leader.computed + WORTH_WAITING < len(leader.tokens):
-                shared = common_length(leader.tokens[:-1], sequence.tokens[:-1])
+            if leader.cache is None or leader.must_repeat != sequence.must_repeat:
+                continue
+            if leader.computed + WORTH_WAITING < len(leader.tokens):
+                shared = leader.cache.resumable(common_length(leader.tokens[:-1], sequence.tokens[:-1]))
                 if shared - leader.computed >= WORTH_WAITING and 4 * shared >= len(sequence.tokens):
                     leader.cache.planned |= {shared: LIKELY} if leader.cache.stateful else {}
                     return True
@@ -146,18 +157,26 @@ class Scheduler:
 
     def _share_chunk(self, sequences: list[Sequence], is_alone: bool) -> dict[Sequence, int]:
         """The oldest gets half. The rest goes to the shortest first, so that a long prompt delays them little."""
-        left = {each: self._prefill_end(each) - each.computed for each in sequences}
+        left = {each: each.length - 1 - each.computed for each in sequences}
         most = self._runner.plan.chunk // SLICES
-        room = self._runner.next_chunk(max(each.computed for each in left), sum(left.values()), may_borrow=is_alone)
+        position = max(each.computed for each in left)
+        in_pieces = all(each.must_repeat for each in left)
+        room = self._runner.next_chunk(position, sum(left.values()), is_alone, in_pieces)
         room = room if is_alone else min(room, most)
         counts = dict.fromkeys(left, 0) | {sequences[0]: min(left[sequences[0]], room // 2)}
         for sequence in sorted(left, key=left.__getitem__):
             counts[sequence] = min(left[sequence], counts[sequence] + room - sum(counts.values()))
+        _end_at_blocks(counts, left)
         self._prefilled += sum(counts.values())
         if self._prefilled >= most or is_alone:
             self._prefilled, self._steps_owed = 0, 0 if is_alone else STEPS_PER_SLICE
         return {sequence: count for sequence, count in counts.items() if count}
 
-    def _prefill_end(self, sequence: Sequence) -> int:
-        assert sequence.cache is not None
-        return int(min(sequence.length - 1, self._kv.next_stop(sequence.cache)))
+
+def _end_at_blocks(counts: dict[Sequence, int], left: dict[Sequence, int]) -> None:
+    """Cut down the counts that would end within a piece. The oldest sequence still gets at least a block."""
+    oldest = next(iter(counts))
+    for sequence, count in counts.items():
+        if sequence.must_repeat and count < left[sequence]:
+            least = min(left[sequence], BLOCK) if sequence is oldest else 0
+            counts[sequence] = max(least, count - count % BLOCK)

@@ -40,6 +40,7 @@ class Sequence:
     figures: dict[str, Any]  # its own fields of `Stats`
     # Each count of items has one writer: the reader's thread for those asked for, and the engine's for those sent.
     asked: float
+    must_repeat: bool = False  # as in `Cache`
     cache_label: Label | None = None
     drafter: Drafter | None = None  # if it speculates
     sent: int = 0

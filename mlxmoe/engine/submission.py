@@ -5,12 +5,13 @@ MLX allocates an operation's result as it submits it, and holds its inputs until
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mlx.core as mx
 
+from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.cache import Cache, arrays_in, arrays_of, leaves
 from mlxmoe.models.loading import Survey
 from mlxmoe.options import LoadOptions
@@ -24,7 +25,8 @@ LAYERS_FROM = 64  # tokens of prefill
 
 
 class Submitter:
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, found: Survey, context: ForwardContext) -> None:
+        self._context = context
         # Weights that are cast for each step would all be held until a large buffer ends.
         self._may_use_large = found.backend == "mlx" and not found.casts_weights
         self._limits = {name: limit for name, limit in LARGE_BUFFERS.items() if name not in os.environ}
@@ -55,12 +57,17 @@ class Submitter:
                 self._submit(_state_of(caches, len(caches[0].layers) * part // PARTS), ahead=PARTS - 2)
             self._submit(arrays_in(outputs), ahead=PARTS - 2)
 
-    def prefill(self, tokens: int, caches: Sequence[Cache], check: Callable[[], None]) -> None:
-        """A layer at a time, so that the activations of only two exist at once. `check` may raise between them."""
+    def prefill(self, tokens: int, caches: Sequence[Cache]) -> None:
+        """A layer at a time, so that the activations of only two exist at once."""
         if tokens >= LAYERS_FROM:
             for layer in range(len(caches[0].layers)):
-                check()
-                self._submit(_state_of(caches, layer), ahead=1)
+                self.layer(tokens, _state_of(caches, layer))
+
+    def layer(self, tokens: int, arrays: list[mx.array]) -> None:
+        """One layer's work for so many tokens of prefill. The pass may be cancelled here."""
+        if tokens >= LAYERS_FROM and not self._context.is_decoding:
+            self._context.check()
+            self._submit(arrays, ahead=1)
 
     def _submit(self, arrays: list[mx.array], ahead: int) -> None:
         if not arrays:  # a layer without a cache

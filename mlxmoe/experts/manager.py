@@ -251,9 +251,9 @@ class ExpertManager:
         self._change_to(self.resting_plan().traded(self._traded_for), is_new=True)
         self._watch_pressure(available)
 
-    def lend_for_prefill(self, position: int, kv_bytes: int, remaining: int) -> None:
+    def lend_for_prefill(self, position: int, kv_bytes: int, remaining: int, in_pieces: bool) -> None:
         """Let the pool pay for longer chunks, if that saves reads. Decoding takes the memory back."""
-        if (plan := self.plan.with_loan(position, kv_bytes, remaining)) is not self.plan:
+        if (plan := self.plan.with_loan(position, kv_bytes, remaining, in_pieces)) is not self.plan:
             self._change_to(plan)
 
     def _end_loan(self) -> None:

@@ -26,6 +26,7 @@ CHUNK_SHARE = 1 / 8  # of a pool's size, for longer chunks: each chunk reads nea
 # On a GPU each chunk is as long as the memory that is free at that moment allows.
 GPU_CHUNKS = (64, 128, 256, *range(CHUNK, 8192 + 1, CHUNK))
 LONGEST_MAPPED_CHUNK = 2048  # a longer one gains little, and takes longer to cancel
+PIECES = (256, 128, GPU_CHUNKS[0])  # tokens in each call of the model, in the prefill of a reply that must repeat
 FREE_SHARE = 1 / 2  # of the room that the key/value caches have not yet taken
 LOAN_SHARE = 1 / 2  # of the pool
 
@@ -52,8 +53,16 @@ class Footprint:
     # What a prefill holds where attention is not one fused kernel: for each query and key, and for each key.
     score_bytes: int = 0
     expanded_key_bytes: int = 0
+    piece_scores: int = 0  # the most that a piece's scores may take, unless it is the shortest
 
-    def attention_bytes(self, queries: int, keys: int) -> int:
+    def piece_size(self, position: int) -> int:
+        """The tokens in the piece that starts here. It depends on the model alone, and never on free memory."""
+        keys = position - position % PIECES[0] + PIECES[0]
+        return next((size for size in PIECES if self.score_bytes * size * keys <= self.piece_scores), PIECES[-1])
+
+    def attention_bytes(self, queries: int, keys: int, in_pieces: bool = False) -> int:
+        if in_pieces:  # the room to work has what longer pieces take
+            queries = min(queries, PIECES[-1])
         return (self.score_bytes * queries + self.expanded_key_bytes) * keys
 
     @property
@@ -159,16 +168,16 @@ class Plan:
         experts = min(self.expert_bytes, max(self.least_experts, left - chunk_bytes))
         return replace(self, placement="streamed", expert_bytes=experts, chunk=chunk)
 
-    def pass_bytes(self, tokens: int, position: int) -> int:
+    def pass_bytes(self, tokens: int, position: int, in_pieces: bool = False) -> int:
         """What a pass that ends at `position` takes of the caches' room while it runs."""
         activations = max(0, tokens - self.chunk) * self.needs.working_per_token
-        return max(0, activations + self.needs.attention_bytes(tokens, position) - self.lent_bytes)
+        return max(0, activations + self.needs.attention_bytes(tokens, position, in_pieces) - self.lent_bytes)
 
     def in_tokens(self, nbytes: int) -> int:
         """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
         return nbytes // (self.needs.kv_per_token or self.needs.per_token or 1)
 
-    def next_chunk(self, position: int, kv_bytes: int) -> int:
+    def next_chunk(self, position: int, kv_bytes: int, in_pieces: bool = False) -> int:
         """The tokens that a prefill may compute at once after `position`, while open caches take `kv_bytes`."""
         needs = self.needs
         if not needs.on_gpu:
@@ -179,11 +188,11 @@ class Plan:
         def fits(tokens: int) -> bool:
             activations = max(0, tokens - CHUNK) * needs.working_per_token + tokens * needs.kv_per_token
             is_allowed = tokens <= LONGEST_MAPPED_CHUNK or self.expert_bytes < needs.experts
-            return is_allowed and activations + needs.attention_bytes(tokens, position + tokens) <= room
+            return is_allowed and activations + needs.attention_bytes(tokens, position + tokens, in_pieces) <= room
 
         return max(filter(fits, GPU_CHUNKS), default=GPU_CHUNKS[0])
 
-    def with_loan(self, position: int, kv_bytes: int, remaining: int) -> "Plan":
+    def with_loan(self, position: int, kv_bytes: int, remaining: int, in_pieces: bool = False) -> "Plan":
         """The plan in which the pool pays for longer chunks, if the rest of a prompt would then read less."""
         loan = min(int(self.expert_bytes * LOAN_SHARE), self.expert_bytes - self.needs.smallest_cache)
         if self.lent_bytes or self.placement != "streamed" or not self.needs.on_gpu:
@@ -191,7 +200,7 @@ class Plan:
         lent = replace(self, expert_bytes=self.expert_bytes - loan, lent_bytes=loan)
 
         def reads(plan: Plan) -> int:
-            chunks = math.ceil(remaining / plan.next_chunk(position, kv_bytes))
+            chunks = math.ceil(remaining / plan.next_chunk(position, kv_bytes, in_pieces))
             return chunks * (plan.needs.experts - plan.expert_bytes)
 
         return lent if reads(lent) + loan < reads(self) else self  # what it lends is read again afterwards

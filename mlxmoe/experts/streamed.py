@@ -159,7 +159,8 @@ class StreamedStore:
             self._guesses[layer] = self._start(layer, experts[: self._windows[layer]], Priority.PREDICTED, now, keep)
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
-        if self._is_lazy and not self.cache.absent[layer] and experts.size < SORT_FROM:
+        is_sorted = not self._context.is_decoding if self._context.must_repeat else experts.size >= SORT_FROM
+        if self._is_lazy and not self.cache.absent[layer] and not is_sorted:
             # Nothing can be missing, so nothing is read back. A prefill still asks, to reach a faster kernel.
             self._activity.defer(layer, experts)
             y = kernel(x, experts, mx.array(self.cache.slot_of[layer], mx.uint32)[experts])

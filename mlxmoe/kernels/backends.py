@@ -24,7 +24,7 @@ def choose_backend(asked: str) -> str:
 
 def start_backend(name: str, dtype: str | None, threads: int | None, context: ForwardContext) -> Backend:
     if name == "mlx":
-        return MlxBackend(dtype)
+        return MlxBackend(dtype, context)
     from mlxmoe.kernels.native.backend import NativeBackend
 
     return NativeBackend(dtype, threads or machine.usable_cores(), context)

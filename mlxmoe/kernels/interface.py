@@ -71,8 +71,11 @@ class ForwardContext:
 
     def __init__(self) -> None:
         self.wants_logits = True
-        self.is_decoding = False  # each sequence has one token, and wants its logits
+        self.is_decoding = False  # each sequence has one token, or a draft
+        self.must_repeat = False  # no token's result may depend on what else is in the pass, or on where experts lie
         self.stop_on: Sequence[threading.Event] = ()
+        # Hands the device a layer's work for this many tokens, so that its temporary arrays do not pile up.
+        self.submit: Callable[[int, list[mx.array]], None] = lambda tokens, arrays: None
 
     def check(self) -> None:
         for event in self.stop_on:

@@ -9,17 +9,18 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.switch_layers import SwiGLU
+from mlx_lm.models.switch_layers import SwiGLU, SwitchLinear
 
 from mlxmoe import machine
 from mlxmoe.kernels.dtypes import Host, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import Exl3
-from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, OnHalves, Projection, Weights
+from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, OnHalves, Projection, Weights
 from mlxmoe.kernels.metal import check
 from mlxmoe.kernels.metal.blocks import TILES_FROM, BlockEmbedding, BlockLinear, BlockMultiLinear, Blocks
 from mlxmoe.kernels.metal.router import with_router_kernel
 from mlxmoe.kernels.metal.trellis import Trellises, TrellisLinear
+from mlxmoe.patches import override
 
 # Otherwise newer GPUs multiply float32 with a shorter mantissa, and the exact mode is not exact.
 # MLX reads this once, so it cannot wait until that mode is asked for.
@@ -27,6 +28,7 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 SORT_FROM = 64  # rows; from here on it pays to bring each expert's rows together
 SORTED_KERNEL_ROWS = 4  # per slot of its array; with fewer, Metal's gather_qmm reads an expert again for every row
+SORTED_KERNEL_FROM = 16  # rows in all
 GATHER_FROM = 8  # rows per expert; copying one out and multiplying it moves as many bytes as three rows would
 GATHER_BYTES = 512 << 20  # the most of the down projection that is copied out of a pool, with as many experts' others
 MOST_SORTED_ROWS = 32768  # Metal's sorted kernel has been reported wrong beyond this
@@ -36,8 +38,9 @@ class MlxBackend:
     name = "mlx"
     is_lazy = True
 
-    def __init__(self, dtype: str | None) -> None:
+    def __init__(self, dtype: str | None, context: ForwardContext | None = None) -> None:
         self._dtype = mlx_type(dtype) if dtype else None
+        self._context = context or ForwardContext()
 
     def layer(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
         if isinstance(weights.encoding, Exl3):
@@ -50,7 +53,7 @@ class MlxBackend:
         return fill_layer(original, weights, self._dtype)
 
     def experts(self, mlp: ExpertMlp) -> ExpertKernel:
-        return _Experts(mlp)
+        return _Experts(mlp, self._context)
 
     def adapt(self, model: nn.Module) -> nn.Module:
         if machine.has_gpu() and (passed := [each for each in check.BOUNDS if not check.problem([check.ROUTER], each)]):
@@ -75,7 +78,15 @@ def fill_layer(layer: nn.Module, weights: Weights, dtype: mx.Dtype | None) -> nn
     for name, array in weights.as_arrays().items():
         layer[name] = array.astype(dtype) if dtype and _is_float(array) else array
         mx.eval(layer[name])
+    if isinstance(layer, SwitchLinear) and not machine.has_gpu():
+        override(layer, __call__=_gathered_in_float32)
     return layer
+
+
+def _gathered_in_float32(layer: SwitchLinear, x: mx.array, indices: mx.array) -> mx.array:
+    """On a CPU, `gather_mm` takes no other type. DeepSeek V4.1's attention has such a layer."""
+    y: mx.array = SwitchLinear.__call__(layer, x.astype(mx.float32), indices)
+    return y.astype(x.dtype)
 
 
 def _is_float(array: mx.array) -> bool:
@@ -90,16 +101,22 @@ def _sources(shape: Shape) -> tuple[mx.array, mx.array]:
 
 
 class _Rows:
-    """The expert and the slot of each row being multiplied."""
+    """The expert and the slot of each row being multiplied.
 
-    def __init__(self, experts: mx.array, slots: Host | mx.array | None) -> None:
+    Metal has a kernel for vectors and one for sorted rows, which round differently. The faster one depends on the
+    number of rows and slots, and so on the expert cache. In a pass that must repeat, decoding always takes the first,
+    and prefill the second.
+    """
+
+    def __init__(self, experts: mx.array, slots: Host | mx.array | None, context: ForwardContext) -> None:
+        self.needs_sorted_kernel = context.must_repeat and not context.is_decoding
         self._known_slots: Host | None = None
         if isinstance(slots, np.ndarray):
             self._known_slots = slots.reshape(experts.shape)
             slots = mx.array(self._known_slots.astype(np.uint32))
         self.experts, self.slots = experts, experts if slots is None else slots
         self.order: mx.array | None = None
-        if experts.size >= SORT_FROM:
+        if self.needs_sorted_kernel or (experts.size >= SORT_FROM and not context.must_repeat):
             self.order = mx.argsort(self.slots.flatten())
             self.experts, self.slots = self._arranged(self.experts), self._arranged(self.slots)
 
@@ -124,6 +141,8 @@ class _Rows:
         """Whether they are sorted, and each slot in use has enough of them to be worth decoding for all at once."""
         if self.order is None:
             return False
+        if self.needs_sorted_kernel:
+            return True
         return self.slots.size >= TILES_FROM * (slot_count if self.distinct is None else self.distinct[0].size)
 
 
@@ -135,6 +154,14 @@ def _scaled_and_biased(y: mx.array, scale: mx.array | None, bias: mx.array | Non
     if scale is not None:
         y = y * scale[rows.experts][..., None, :]
     return y if bias is None else y + bias[rows.experts][..., None, :]
+
+
+def _padded_for_sorted_kernel(x: mx.array, slots: mx.array, slot_count: int) -> tuple[mx.array, mx.array]:
+    """Sorted rows and their slots, with rows of zeros added if MLX would otherwise choose the kernel for vectors."""
+    padding = max(SORTED_KERNEL_FROM, SORTED_KERNEL_ROWS * slot_count) - slots.size
+    if padding <= 0:
+        return x, slots
+    return mx.pad(x, [(0, padding), (0, 0), (0, 0)]), mx.pad(slots, (0, padding), constant_values=slot_count - 1)
 
 
 class _GatheredProduct:
@@ -156,7 +183,10 @@ class _GatheredProduct:
             return self._gather(x, *self._parts, sources, rows.slots)  # decoding, where Python's time counts
         inputs, is_sorted = x.astype(mx.float32) if self._needs_float32 else x, sources is None
         arrays, slots = self._operands(inputs.dtype, rows, is_sorted)
-        if self._is_quantized:
+        if self._is_quantized and rows.needs_sorted_kernel:
+            inputs, padded_slots = _padded_for_sorted_kernel(inputs, slots, len(arrays["weight"]))
+            y = self._gather(inputs, *_in_order(arrays), None, padded_slots, sorted_indices=True)[: slots.size]
+        elif self._is_quantized:
             y = self._gather(inputs, *_in_order(arrays), sources, slots, sorted_indices=is_sorted)
         else:
             y = mx.gather_mm(inputs, arrays["weight"].swapaxes(-1, -2), sources, slots, sorted_indices=is_sorted)
@@ -178,7 +208,7 @@ class _GatheredProduct:
         count = rows.slots.size
         if not self._is_quantized or count >= SORTED_KERNEL_ROWS * self._slot_count or rows.distinct is None:
             return False
-        return rows.distinct[0].size <= min(count // GATHER_FROM, self._most_gathered)
+        return rows.needs_sorted_kernel or rows.distinct[0].size <= min(count // GATHER_FROM, self._most_gathered)
 
 
 class _TrellisProduct:
@@ -213,9 +243,10 @@ def _is_plain_swiglu(mlp: ExpertMlp) -> bool:
 
 
 class _Experts:
-    def __init__(self, mlp: ExpertMlp) -> None:
+    def __init__(self, mlp: ExpertMlp, context: ForwardContext) -> None:
+        self._context = context
         down = mlp.down.weights
-        most_gathered = GATHER_BYTES // down.encoding.nbytes(down.shape[1:])
+        self._most_gathered = most_gathered = max(1, GATHER_BYTES // down.encoding.nbytes(down.shape[1:]))
         *self._gate_up, self._down = (_product(each, most_gathered) for each in (*mlp.gate_up, mlp.down))
         self._activation = mlp.activation
         blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
@@ -225,7 +256,9 @@ class _Experts:
         """Slots that are on the device stay there, so only those on the host can be gathered out of a large pool."""
         if experts.size > MOST_SORTED_ROWS:
             return self._in_parts(x, experts, slots)
-        rows = _Rows(experts, slots)
+        rows = _Rows(experts, slots, self._context)
+        if rows.needs_sorted_kernel and isinstance(slots, np.ndarray) and len(np.unique(slots)) > self._most_gathered:
+            return self._in_groups(x, experts, slots)
         if rows.order is None:
             x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
         else:
@@ -239,6 +272,19 @@ class _Experts:
             hidden = self._activation(*products)
         y = self._down(hidden, rows, own)
         return y.squeeze(-2) if rows.order is None else y[mx.argsort(rows.order)].reshape(*experts.shape, -1)
+
+    def _in_groups(self, x: mx.array, experts: mx.array, slots: Host) -> mx.array:
+        """As many experts at a time as may be copied out of a pool."""
+        slots, inputs = slots.reshape(-1), x.reshape(-1, x.shape[-1])
+        groups = np.unique(slots, return_inverse=True)[1] // self._most_gathered
+        results = []
+        for group in range(groups.max() + 1):
+            rows = np.flatnonzero(groups == group)
+            own_inputs = inputs[mx.array(rows // experts.shape[-1])]
+            results.append(self(own_inputs, experts.reshape(-1, 1)[mx.array(rows)], slots[rows]))
+            mx.eval(results[-1])  # which frees the copies
+        places = np.argsort(np.argsort(groups, kind="stable"))
+        return mx.concatenate(results)[mx.array(places)].reshape(*experts.shape, -1)
 
     def _in_parts(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None) -> mx.array:
         chosen, x = experts.reshape(-1, experts.shape[-1]), x.reshape(-1, x.shape[-1])

@@ -89,18 +89,11 @@ def attend_by_sequence(model: nn.Module) -> None:
         wrap_attention(layer, wrap)
 
 
-def rope_varies(model: nn.Module) -> bool:
-    """Whether its frequencies depend on the length at which a pass ends."""
-    return any("DynamicNTK" in type(module).__name__ for module in model.modules())
-
-
 def obstacle(model: nn.Module, caches: list[Any]) -> str | None:
     """Why sequences cannot be rows of one pass, if they cannot. It takes a skeleton, and caches that it has used."""
     for leaf in leaves(caches):
         if type(leaf) not in (KVCache, RotatingKVCache, QuantizedCache, ArraysCache):
             return f"its {type(leaf).__name__} holds only one sequence"
-    if rope_varies(model):
-        return "its RoPE depends on each sequence's length"
     attend_by_sequence(model)
     try:
         with batched([caches, copy.deepcopy(caches)]) as both:

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.kv.host import HostCache, HostWindow
+from mlxmoe.kv.keys import BLOCK
 from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
 
@@ -45,8 +46,11 @@ class Mark:
 class Cache:
     """Pass it to `prefill` and `forward`. `len()` is the number of tokens that it holds."""
 
-    def __init__(self, layers: list[Any], limit: int | None) -> None:
+    def __init__(self, layers: list[Any], limit: int | None, must_repeat: bool = False) -> None:
         self.layers, self.limit = layers, limit
+        # Whether its reply must be the same in every run, on a back end whose results depend on a pass's shapes.
+        self.must_repeat = must_repeat
+        self.recording: Any = None  # of checkpoints, during a pass that takes any
         self.tokens: list[int] = []
         self.nbytes = 0
         self.is_intact = True
@@ -57,6 +61,7 @@ class Cache:
         self.can_drop_last = all(type(cache) in (RotatingKVCache, HostWindow) for cache in self.stateful)
         # Of a reply's cache, which the prefix cache will keep.
         self.keep_until: float = 0  # tokens
+        self.prefill_end = 0  # how many come before its first decode step
         self.settled = 0  # how many the same conversation's next prompt will begin with
         self.matched = 0  # how many of its prompt a kept prefix began with
         self.planned: dict[int, float] = {}  # checkpoints to come, each with its likelihood
@@ -68,6 +73,10 @@ class Cache:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def resumable(self, length: int) -> int:
+        """The last position up to `length` from which another request could go on with what this one computes."""
+        return length - length % BLOCK if self.must_repeat and length != self.prefill_end else length
 
     def arrays(self) -> list[mx.array]:
         return arrays_of(self._leaves)

@@ -1,27 +1,21 @@
 """The state of sliding and recurrent layers at a position, which their caches would otherwise write over.
 
-A streamed model reads nearly every expert in each pass, so passes do not end at checkpoints. A sliding window still
-holds a whole pass afterwards, and a recurrent layer runs on its tokens in pieces.
+A streamed model reads nearly every expert in each pass, so passes do not end at checkpoints. Their pieces do, unless
+the model is recorded, and then its own caches keep what is needed.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from inspect import signature
-from itertools import pairwise
-from operator import is_
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache
 
 from mlxmoe.kernels.dtypes import Host, to_host
 from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostState, HostWindow
-from mlxmoe.patches import calls_attention, override
 
 INTERVAL = 256  # the most tokens between two checkpoints
 CLOSEST = 64  # the fewest between those at messages
@@ -44,52 +38,8 @@ def plan_checkpoints(
     return planned
 
 
-@dataclass
-class _Pieces:
-    """Of a pass through one recurrent layer. Positions count from the pass's first token."""
-
-    ends: list[int]
-    wanted: Collection[int]
-    states: dict[int, list[Any]] = field(default_factory=dict)  # by end
-    calls: int = 0
-
-
-_pieces: dict[int, _Pieces] = {}  # by the `id` of the layer's cache, during a pass
-
-
-def allow_checkpoints(model: nn.Module, cannot_split: Callable[[nn.Module], bool]) -> None:
-    """Let whichever modules are given a recurrent state run in pieces."""
-
-    def may_be_recurrent(module: nn.Module) -> bool:
-        is_plain = not any(cannot_split(each) or calls_attention(each) for each in module.modules())
-        return callable(module) and "cache" in signature(module).parameters and is_plain
-
-    for module in list(filter(may_be_recurrent, model.modules())):
-        override(module, __call__=_in_pieces(type(module).__call__))
-
-
-def _in_pieces(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(module: nn.Module, *given: Any, **named: Any) -> Any:
-        # Any other argument, such as a mask or an offset, might have to differ from piece to piece.
-        others = [each for each in (*given[1:], *named.values()) if each is not None] if _pieces else []
-        if not given or len(others) != 1 or id(others[0]) not in _pieces:
-            return original(module, *given, **named)
-        cache, outputs = others[0], []
-        pieces = _pieces.pop(id(cache))  # so that the modules within this one run whole
-        for start, end in pairwise([0, *pieces.ends]):
-            outputs.append(original(module, given[0][:, start:end], *given[1:], **named))
-            # A state may be a view of all of a piece's activations.
-            cache.cache = [None if state is None else mx.contiguous(state) for state in cache.cache]
-            if end in pieces.wanted or end == pieces.ends[-1]:
-                pieces.states[end] = list(cache.cache)
-        _pieces[id(cache)], pieces.calls = pieces, pieces.calls + 1
-        return tree_map(lambda *parts: None if parts[0] is None else mx.concatenate(list(parts), axis=1), *outputs)
-
-    return call
-
-
-def can_look_within(cache: Cache) -> bool:
-    """Whether a pass can give checkpoints before its end."""
+def has_small_checkpoints(cache: Cache) -> bool:
+    """Whether they hold only windows and recurrent states. Any other kind of cache is kept whole."""
     return all(type(layer) in (ArraysCache, HostState, HostWindow) or _is_window(layer) for layer in cache.stateful)
 
 
@@ -98,34 +48,56 @@ def _is_window(layer: Any) -> bool:
 
 
 class Recording:
-    """Of one pass for one cache. It is split at all `positions`, so that having room for fewer changes no bit."""
+    """Of one pass for one cache. It is cut at all `positions`, so that having room for fewer changes no bit."""
 
     def __init__(self, cache: Cache, count: int, positions: Sequence[int], wanted: Collection[int]) -> None:
-        self._cache, self._start, self._end = cache, len(cache), len(cache) + count
-        ends = [at - self._start for at in sorted({*positions, self._end})]
-        recurrent = [layer for layer in cache.stateful if type(layer) is ArraysCache and len(ends) > 1]
-        self._pieces = {id(layer): _Pieces(ends, {at - self._start for at in wanted}) for layer in recurrent}
-        self._on_host = [layer for layer in cache.stateful if type(layer) is HostState]
-        self._noted: dict[int, dict[int, Host]] = {}  # by the `id` of the layer, and by position
+        self.positions = positions
+        self._cache = cache
+        self._end = len(cache) + count
         self._within = [at for at in wanted if at < self._end]
+        self._on_host = [layer for layer in cache.stateful if type(layer) is HostState]
+        # These are by the `id` of the layer, and then by position.
+        self._noted: dict[int, dict[int, Host]] = {}
+        self._states: dict[int, dict[int, dict[str, Any]]] = {id(layer): {} for layer in cache.stateful}
 
     @contextmanager
     def during_pass(self) -> Iterator[None]:
-        _pieces.update(self._pieces)
+        self._cache.recording = self
         for layer in self._on_host:
             layer.note_at(self._within)
         try:
             yield
         finally:
             self._noted = {id(layer): layer.take_noted() for layer in self._on_host}
-            for key in self._pieces:
-                _pieces.pop(key, None)
+            self._cache.recording = None
 
-    def take(self, position: int) -> Blob | None:
-        """After the pass. None if a layer turns out not to run in pieces."""
+    @contextmanager
+    def watching(self, position: int) -> Iterator[None]:
+        """Around some of the layers of the piece that ends here. It keeps what they write."""
+        if position not in self._within:
+            yield
+            return
+        attributes = [_attributes_of(layer) for layer in self._cache.stateful]
+        yield
+        for layer, before in zip(self._cache.stateful, attributes, strict=True):
+            if not _are_same(list(_attributes_of(layer).values()), list(before.values())):
+                self._keep(layer, before, position)
+
+    def _keep(self, layer: Any, before: dict[str, Any], position: int) -> None:
+        states = self._states[id(layer)]
+        if not isinstance(layer, ArraysCache):
+            states[position] = _copy_of(layer)
+            return
+        # Its arrays may be written in different layers, between which later pieces have their turns.
+        kept = states.setdefault(position, _copy_of(layer))["cache"]
+        for index, array in enumerate(layer.cache):
+            if array is not None and array is not before["cache"][index]:
+                layer.cache[index] = mx.contiguous(array)  # it may be a view of all of a piece's activations
+                kept[index] = copy.copy(layer.cache[index])
+
+    def take(self, position: int) -> Blob:
+        """After the pass."""
         layers = [self._state_of(layer, position) for layer in self._cache.stateful]
-        if None in layers:
-            return None
         arrays: list[Array] = []
         blob = Blob(flatten(layers, arrays), layout_of(arrays))
         mx.eval(arrays)
@@ -133,22 +105,36 @@ class Recording:
             blob[number][...] = to_host(array)  # type: ignore[arg-type]
         return blob
 
-    def _state_of(self, layer: Any, position: int) -> dict[str, Any] | None:
+    def _state_of(self, layer: Any, position: int) -> dict[str, Any]:
         if type(layer) is HostWindow:
             return layer.at(position)
         if type(layer) is HostState and position < self._end:
             return dict(vars(layer), values=self._noted[id(layer)].pop(position), offset=position)
-        if _is_window(layer) and layer.keys is not None:
-            keys, values = layer._temporal_order(layer.keys), layer._temporal_order(layer.values)
-            end, size = keys.shape[2] - (self._end - position), min(position, layer.max_size)
-            window = {"keys": keys[:, :, end - size : end], "values": values[:, :, end - size : end]}
-            return dict(vars(layer), **window, offset=position, _idx=size)
-        if position == self._end or layer.empty():
-            return dict(vars(layer))
-        pieces = self._pieces[id(layer)]
-        if pieces.calls != 1 or not all(map(is_, pieces.states[pieces.ends[-1]], layer.cache)):
-            return None
-        return dict(vars(layer), cache=pieces.states.pop(position - self._start))
+        if position in self._states[id(layer)]:
+            return self._states[id(layer)].pop(position)
+        return _copy_of(layer)  # at the end of the pass, or of a layer that is never written
+
+
+def _attributes_of(layer: Any) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, list) else value for name, value in vars(layer).items()}
+
+
+def _are_same(value: Any, other: Any) -> bool:
+    """Arrays are compared by identity. A cache that writes one in place also moves an offset."""
+    if isinstance(value, list) and isinstance(other, list):
+        return len(value) == len(other) and all(map(_are_same, value, other))
+    return value is other
+
+
+def _copy_of(layer: Any) -> dict[str, Any]:
+    """A cache's attributes, which its later writes leave as they are."""
+    state: dict[str, Any] = copy.deepcopy(vars(layer))  # arrays share their memory until one is written to
+    if _is_window(layer) and layer.keys is not None:
+        # After several tokens it holds more than its size, in order. Otherwise it is a ring, whose order shapes sums.
+        state["keys"] = layer.keys[:, :, -layer.max_size :]
+        state["values"] = layer.values[:, :, -layer.max_size :]
+        state["_idx"] = min(layer._idx, layer.max_size)
+    return state
 
 
 def restore(checkpoint: Blob, cache: Cache) -> None:

@@ -41,15 +41,16 @@ class Key(NamedTuple):
         return int(np.append(ours != theirs, True).argmax())
 
 
-def keys_of(tokens: Sequence[int]) -> Iterator[Key]:
-    parent = "root"
+def keys_of(tokens: Sequence[int], must_repeat: bool = False) -> Iterator[Key]:
+    """Replies that must repeat have a tree of their own, as they cannot use what was computed in other pieces."""
+    parent = "repeatable" if must_repeat else "root"
     for start in range(0, len(tokens), BLOCK):
         yield (key := Key(parent, start, np.array(tokens[start : start + BLOCK], "<u4").tobytes()))
         parent = key.digest
 
 
-def checkpoint_key(tokens: Sequence[int]) -> Key:
-    *_, last = keys_of(tokens)
+def checkpoint_key(tokens: Sequence[int], must_repeat: bool = False) -> Key:
+    *_, last = keys_of(tokens, must_repeat)
     return last._replace(is_checkpoint=True)
 
 

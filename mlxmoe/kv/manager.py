@@ -17,9 +17,9 @@ from mlxmoe.experts.manager import ExpertManager
 from mlxmoe.experts.plan import CHUNK, Plan
 from mlxmoe.experts.pressure import Pressure
 from mlxmoe.kv.cache import GROWTH_STEP, SNAPSHOTS, Cache
-from mlxmoe.kv.checkpoints import INTERVAL, LIKELY, WITHIN, Recording, can_look_within, plan_checkpoints
+from mlxmoe.kv.checkpoints import INTERVAL, LIKELY, WITHIN, Recording, has_small_checkpoints, plan_checkpoints
 from mlxmoe.kv.disk import DiskCache
-from mlxmoe.kv.keys import keys_of
+from mlxmoe.kv.keys import BLOCK, keys_of
 from mlxmoe.kv.prefix_cache import FREE_TOKENS
 from mlxmoe.kv.reuse import PrefixStore
 from mlxmoe.options import LoadOptions
@@ -37,7 +37,7 @@ class KVCacheManager:
     ) -> None:
         self._make_layers, self._experts, sample = make_layers, experts, Cache(make_layers(), None)
         self.prefixes = PrefixStore(bool(sample.stateful), disk, options.conversations)
-        self._looks_within = can_look_within(sample)
+        self._has_small_checkpoints = has_small_checkpoints(sample)
         self._keeps_replies = options.routers is None  # sparsity alters decoding, and not prefill
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()  # a user frees one by dropping it
         self._reserved = 0  # tokens that the scheduler's sequences are going to need
@@ -49,16 +49,20 @@ class KVCacheManager:
         self.nbytes = self.prefix_bytes = 0  # after the last change; any thread may read them
         experts.before_change = self._fit_prefixes_to
 
-    def new(self, max_tokens: int | None = None) -> Cache:
-        self._caches.add(cache := Cache(self._make_layers(), max_tokens))
+    def new(self, max_tokens: int | None = None, must_repeat: bool = False) -> Cache:
+        cache = Cache(self._make_layers(), max_tokens, must_repeat)
+        self._caches.add(cache)
         return cache
 
-    def allocate(self, tokens: Sequence[int], settled: int, controls: Collection[int]) -> tuple[Cache, int]:
+    def allocate(
+        self, tokens: Sequence[int], settled: int, controls: Collection[int], must_repeat: bool
+    ) -> tuple[Cache, int]:
         """A cache with as much as is kept of all but the last token, and how many of those came from disk."""
         prefixes, wanted = self.prefixes, tokens[:-1]
         for other in list(self._caches):
-            self._share(other, wanted)
-        match = prefixes.match(wanted)
+            if other.must_repeat == must_repeat:
+                self._share(other, wanted)
+        match = prefixes.match(wanted, must_repeat)
         prefixes.use(match)
         # The prefix's own memory counts once, as it can move into the cache.
         own = self._plan.in_tokens(
@@ -72,31 +76,34 @@ class KVCacheManager:
             self._give_back(needed)
         self._trade_for(needed, moving=own)
         self._shrink(self._prefix_room(self._plan, max(0, size - own)))
-        found, from_disk = prefixes.fetch(wanted)
-        cache = self.new()
+        found, from_disk = prefixes.fetch(wanted, must_repeat)
+        cache = self.new(must_repeat=must_repeat)
         cache.matched = found.shared
         if found.length:
             may_copy = prefixes.memory.nbytes <= self._prefix_room(self._plan, size)
             prefixes.restore(found, tokens, cache, may_copy)
-        cache.settled, cache.keep_until = settled, math.inf if self._keeps_replies else len(wanted)
+        cache.prefill_end = len(wanted)
+        cache.settled = settled
+        # A later prompt would prefill the reply's tokens, which rounds differently from decoding them.
+        cache.keep_until = math.inf if self._keeps_replies and not must_repeat else len(wanted)
         if cache.stateful:
             likely = {min(settled, len(wanted)), len(wanted), *[match.shared] * (match.shared >= FREE_TOKENS)}
-            cache.planned = plan_checkpoints(tokens, len(cache), controls, likely)
+            if must_repeat:
+                likely = {at - at % BLOCK for at in likely} | {len(wanted)}
+            cache.planned = plan_checkpoints(tokens, len(cache), () if must_repeat else controls, likely)
         self._count()
         return cache, from_disk
 
     def _share(self, running: Cache, tokens: Sequence[int]) -> None:
         """Keep now what a running sequence has computed of these tokens, if there is room."""
         length = int(min(running.keep_until, common_length(running.tokens, tokens))) if running.is_intact else 0
-        is_new = length >= FREE_TOKENS and length >= self.prefixes.match(tokens, may_read=False).shared + FREE_TOKENS
+        length = running.resumable(length)
+        if length < FREE_TOKENS:
+            return
+        is_new = length >= self.prefixes.match(tokens, running.must_repeat, may_read=False).shared + FREE_TOKENS
         if is_new and (room := self._prefix_room(self._plan, length)) >= 0:
             self.prefixes.memory.shrink(room)
             self.prefixes.add_blocks(running, length, is_last_use=False)
-
-    def next_stop(self, cache: Cache) -> float:
-        """Where a pass has to end for a checkpoint to be taken."""
-        stops = (at for at, likelihood in cache.planned.items() if likelihood >= LIKELY and at > len(cache))
-        return math.inf if self._looks_within else min(stops, default=math.inf)
 
     def keep(self, cache: Cache) -> None:
         """For later prompts that begin the same way. The cache is no use afterwards."""
@@ -226,7 +233,8 @@ class KVCacheManager:
         return min(self._most_prefix_bytes, size + states - self.bytes_held() - growth * needs.kv_per_token)
 
     def _shrink(self, room: int) -> None:
-        held = chain.from_iterable(keys_of(cache.tokens) for cache in list(self._caches) if cache.keep_until)
+        running = [cache for cache in list(self._caches) if cache.keep_until]
+        held = chain.from_iterable(keys_of(cache.tokens, cache.must_repeat) for cache in running)
         self.prefixes.memory.shrink(max(0, room), held=held)
 
     def _fit_prefixes_to(self, plan: Plan) -> None:
@@ -252,7 +260,8 @@ class KVCacheManager:
         self.make_room(caches, counts)
         self._heed_pressure()
         total, longest = sum(counts), max(map(len, caches)) + max(counts)
-        room = self._prefix_room(self._plan, total) - self._plan.pass_bytes(total, longest)
+        in_pieces = all(cache.must_repeat for cache in caches)
+        room = self._prefix_room(self._plan, total) - self._plan.pass_bytes(total, longest, in_pieces)
         self._shrink(room)
         recordings = self._recordings(caches, counts, room)
         # A mark makes the next write copy a sliding window, which is too dear for every decoded token.
@@ -275,7 +284,7 @@ class KVCacheManager:
         self.prefixes.note_speed(0 if is_decoding else total, time.perf_counter() - started)
         for cache, (recording, wanted) in recordings.items():
             for at, likelihood in wanted.items():
-                self._looks_within &= self.prefixes.add_checkpoint(cache, at, likelihood, partial(recording.take, at))
+                self.prefixes.add_checkpoint(cache, at, likelihood, partial(recording.take, at))
         for cache, count in zip(caches, counts, strict=True):
             if count > CHUNK:
                 cache.trim_windows()
@@ -290,7 +299,8 @@ class KVCacheManager:
         for cache, count in zip(caches, counts, strict=True):
             if not cache.stateful or not (due := self._due(cache, len(cache) + count)):
                 continue
-            size = max(1, self._plan.needs.checkpoint if self._looks_within else cache.nbytes)
+            whole = cache.nbytes + count * self._plan.needs.kv_per_token // (1 + SNAPSHOTS)
+            size = max(1, self._plan.needs.checkpoint if self._has_small_checkpoints else whole)
             needed = [at for at in due if due[at] >= LIKELY]
             self._shrink(room := room - size * len(needed))
             # The others take the place only of entries that are worth as little, and are spread evenly.
@@ -309,7 +319,9 @@ class KVCacheManager:
             del cache.planned[at]
         if not (due or cache.planned) and end % INTERVAL == 0 and end <= cache.keep_until:  # within a reply
             return {end: WITHIN}
-        return due if self._looks_within or not due else {end: due.get(end, WITHIN)}
+        if self._has_small_checkpoints or not due:
+            return due
+        return {end: WITHIN} | {at: likelihood for at, likelihood in due.items() if likelihood >= LIKELY}
 
     def _check(self, cache: Cache) -> None:
         if not isinstance(cache, Cache) or cache not in self._caches:

@@ -35,16 +35,21 @@ class PrefixStore:
         self.memory, self.disk = PrefixCache(needs_checkpoints), on_disk
         self._seconds_a_token = 0.01  # of prefill; a slow machine's, until it has been timed
 
-    def match(self, tokens: Sequence[int], may_read: bool = True) -> Match:
-        """The longest prefix of these tokens that is kept."""
+    def match(self, tokens: Sequence[int], must_repeat: bool = False, may_read: bool = True) -> Match:
+        """The longest prefix of these tokens that is kept.
+
+        A reply that must repeat takes only whole blocks, and a shorter last one that ends where these tokens do.
+        """
         on_disk = self.disk if may_read else None
         path: list[tuple[Key, Key]] = []  # each block, and as much of it as is shared
-        for wanted in keys_of(tokens):
+        for wanted in keys_of(tokens, must_repeat):
             here = [wanted] if wanted in self.memory.entries else self.memory.under(wanted.parent)
             count, block = closest(wanted, here)
             if on_disk and count < wanted.count:
                 more, other = closest(wanted, on_disk.blocks_beside(wanted))
                 count, block = (more, other) if more > count else (count, block)
+            if must_repeat and (block != wanted or not count):
+                break
             if count:
                 path.append((block, wanted.checkpoint_after(count)))
             if count < BLOCK:
@@ -55,7 +60,10 @@ class PrefixStore:
         for number, (_, part) in reversed(list(enumerate(path))):
             beside = self.memory.under(part.parent)
             found = [key for key in beside if key.is_checkpoint and part.tokens.startswith(key.tokens)]
-            if found := found + (on_disk.checkpoints_within(part) if on_disk else []):
+            found += on_disk.checkpoints_within(part) if on_disk else []
+            if must_repeat:
+                found = [key for key in found if key == part]
+            if found:
                 return Match(blocks[: number + 1], max(found), max(found).end, shared)
         return Match([], None, 0, shared)
 
@@ -65,11 +73,11 @@ class PrefixStore:
         if match.checkpoint in self.memory.entries:
             self.memory.entries[match.checkpoint].likelihood = checkpoints.LIKELY
 
-    def fetch(self, tokens: Sequence[int]) -> tuple[Match, int]:
+    def fetch(self, tokens: Sequence[int], must_repeat: bool) -> tuple[Match, int]:
         """Bring the match into memory. Also returns how many of its tokens that gained."""
-        in_memory = self.match(tokens, may_read=False)
+        in_memory = self.match(tokens, must_repeat, may_read=False)
         # Reading a block is not worth the few tokens that all prompts begin with.
-        while self.disk and (match := self.match(tokens)).length >= in_memory.length + FREE_TOKENS:
+        while self.disk and (match := self.match(tokens, must_repeat)).length >= in_memory.length + FREE_TOKENS:
             if all(key in self.memory.entries or self._read(key) for key in match.keys):
                 return match, match.length - in_memory.length
         return in_memory, 0
@@ -96,27 +104,23 @@ class PrefixStore:
             entry.likelihood, cache.saved_at = checkpoints.LIKELY, match.length if entry.is_on_disk else 0
         cache.tokens, cache.nbytes = list(tokens[: match.length]), cache.measure()
 
-    def add_checkpoint(self, cache: Cache, position: int, likelihood: float, take: Callable[[], Blob | None]) -> bool:
-        """Returns whether it could be taken."""
-        key = checkpoint_key(cache.tokens[:position])
+    def add_checkpoint(self, cache: Cache, position: int, likelihood: float, take: Callable[[], Blob]) -> None:
+        key = checkpoint_key(cache.tokens[:position], cache.must_repeat)
         if (entry := self.memory.entries.get(key)) is None:
-            if (blob := take()) is None:
-                return False
-            entry = self.memory.add(key, blob)
+            entry = self.memory.add(key, take())
             entry.earlier, entry.likelihood = cache.checkpoint, 0
         cache.checkpoint, entry.likelihood = entry, max(entry.likelihood, likelihood)
         if self._is_worth_saving(position, (position - cache.saved_at) * max(1, likelihood), entry.blob.nbytes):
             self._save([entry], cache.label, position)
             cache.saved_at = position
-        return True
 
     def add_blocks(self, cache: Cache, length: int, is_last_use: bool) -> None:
         """Those of the cache's first `length` tokens that are not kept yet."""
-        if not (keys := list(keys_of(cache.tokens[:length]))):
+        if not (keys := list(keys_of(cache.tokens[:length], cache.must_repeat))):
             return
         count, longer = closest(keys[-1], self.memory.under(keys[-1].parent))
         keys[-1] = longer if count == keys[-1].count else keys[-1]
-        settled = checkpoint_key(cache.tokens[: max(1, cache.settled - 1)])
+        settled = checkpoint_key(cache.tokens[: max(1, cache.settled - 1)], cache.must_repeat)
         new = [key for key in keys if key not in self.memory.entries]
         for key, blob in zip(new, blocks_from(cache, [(key.start, key.end) for key in new], is_last_use), strict=True):
             for old in list(self.memory.under(key.parent)):

@@ -2,13 +2,16 @@
 
 import contextvars
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 from greenlet import getcurrent, greenlet
 from mlx_lm.models.switch_layers import SwitchLinear
+
+from mlxmoe.kernels.interface import ForwardContext
 
 RunExperts = Callable[[mx.array, mx.array], mx.array]
 
@@ -43,12 +46,32 @@ def is_in_lockstep() -> bool:
     return type(getcurrent()) is _Lane
 
 
-def in_lockstep(calls: Sequence[Callable[[], mx.array]]) -> list[mx.array]:
-    """Their results. Each waits at an expert layer for the others, and its experts then run once for all the tokens."""
-    lanes = [_Lane(call) for call in calls]
+class Call(Protocol):
+    """One call of a model."""
+
+    def __call__(self) -> mx.array: ...
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Around each stretch of it, from one expert layer to the next."""
+
+
+def in_lockstep(calls: Sequence[Call], context: ForwardContext) -> list[mx.array]:
+    """Their results. Each waits at an expert layer for the others, and its experts then run once for all the tokens.
+
+    The calls always take their turns in the order given.
+    """
+    lanes = {_Lane(call): call for call in calls}
+
+    def resume(lane: _Lane, *outputs: mx.array) -> Any:
+        with lanes[lane].turn():
+            state = lane.switch(*outputs)
+        if not lane.dead:
+            context.submit(state.x.size // state.x.shape[-1], [state.x])
+        return state
+
     for lane in lanes:
         lane.gr_context = contextvars.copy_context()
-    states = {lane: lane.switch() for lane in lanes}
+    states = {lane: resume(lane) for lane in lanes}
     while waiting := {lane: state for lane, state in states.items() if not lane.dead}:
         run = next(iter(waiting.values())).run
         here = {lane: arrival for lane, arrival in waiting.items() if arrival.run is run}
@@ -56,5 +79,5 @@ def in_lockstep(calls: Sequence[Callable[[], mx.array]]) -> list[mx.array]:
         chosen = [arrival.indices.reshape(len(x), -1) for arrival, x in zip(here.values(), xs, strict=True)]
         y = run(mx.concatenate(xs)[None], mx.concatenate(chosen)[None])[0]
         for (lane, arrival), own in zip(here.items(), mx.split(y, [*accumulate(map(len, xs))][:-1]), strict=True):
-            states[lane] = lane.switch(own.reshape(*arrival.indices.shape, -1))
+            states[lane] = resume(lane, own.reshape(*arrival.indices.shape, -1))
     return list(states.values())

@@ -23,7 +23,7 @@ from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES
 from mlxmoe.kernels.native.recording.steps import Unrecordable
-from mlxmoe.kv.batched import obstacle, rope_varies
+from mlxmoe.kv.batched import obstacle
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.models.expert_layer import ExpertLayer
@@ -34,6 +34,7 @@ from mlxmoe.patches import calls_attention
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
 LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
 FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
+PIECE_SCORES_SHARE, MOST_PIECE_SCORES = 1 / 2, 2 << 30  # of the shared weights, and in bytes
 FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
 
 
@@ -49,7 +50,6 @@ class Anatomy:
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
     batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
-    rope_varies: bool
     recording_obstacle: str | None  # why it was not recorded, if that was tried
 
 
@@ -107,7 +107,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     width = recorded.per_token if recorded else 0
-    about = width, windows, fuses_attention, None if width else obstacle(model, caches), rope_varies(model)
+    about = width, windows, fuses_attention, None if width else obstacle(model, caches)
     return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about, recording_obstacle)
 
 
@@ -161,9 +161,10 @@ def measure(checkpoint: Checkpoint, anatomy: Anatomy, backend: str, dtype: str |
         longest_chunk=LONGEST_CHUNK if anatomy.recorded_width or on_gpu else CHUNK,
         on_gpu=on_gpu,
     )
-    if not anatomy.recorded_width:
-        needs = _with_mlx_attention(needs, checkpoint, anatomy, itemsize(activations))
-    return _on_mlx(needs, checkpoint, layers, activations) if backend == "mlx" else needs
+    if backend != "mlx":
+        return needs
+    needs = _with_mlx_attention(needs, checkpoint, anatomy, itemsize(activations))
+    return _on_mlx(needs, checkpoint, layers, activations)
 
 
 def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, anatomy: Anatomy, size: int) -> Footprint:
@@ -173,9 +174,13 @@ def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, anatomy: Anato
     config = checkpoint.config
     heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
     latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
+    score_bytes = 0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size
+    piece_scores = min(int(needs.shared * PIECE_SCORES_SHARE), MOST_PIECE_SCORES) if score_bytes else 0
     return replace(
         needs,
-        score_bytes=0 if needs.on_gpu and anatomy.fuses_attention else LIVE_SCORES * heads * size,
+        working=needs.working + piece_scores,
+        piece_scores=piece_scores,
+        score_bytes=score_bytes,
         expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
     )
 

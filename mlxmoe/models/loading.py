@@ -15,12 +15,10 @@ from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import attend_by_sequence
-from mlxmoe.kv.checkpoints import allow_checkpoints
 from mlxmoe.kv.quantized import quantized
 from mlxmoe.models.build import build_model
 from mlxmoe.models.compiled import CompiledBlocks
 from mlxmoe.models.decoder import LibraryDecoder
-from mlxmoe.models.expert_layer import ExpertLayer
 from mlxmoe.models.footprint import Anatomy, activation_type, examine, measure
 from mlxmoe.models.recorded.recorder import record
 from mlxmoe.models.tuning import Choices, Tuning
@@ -135,17 +133,20 @@ class LoadedModel:
         if watch:
             watch(model)
         elif backend.is_lazy:
-            blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._are_experts_mapped_here)
+            blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
             manager.on_store_change = blocks.forget
-        allow_checkpoints(model, lambda module: isinstance(module, ExpertLayer))
-        return LibraryDecoder(model, anatomy.batch_obstacle, report)
+        return LibraryDecoder(model, self.context, found.needs, backend.is_lazy, anatomy.batch_obstacle, report)
 
     def _may_compile(self) -> bool:
         return self.options.compile and self.context.is_decoding
 
-    def _are_experts_mapped_here(self) -> bool:
-        """Others are waited for in mid-block, which a compiled graph cannot do."""
-        return self.experts is self.manager and not self.manager.is_streamed
+    def _may_compile_experts(self) -> bool:
+        """Whether blocks with experts may be compiled too.
+
+        Unless they are mapped here, they are waited for in mid-block, which a compiled graph cannot do. Fused kernels
+        may round differently, so a reply that must repeat takes the form that every placement has.
+        """
+        return self.experts is self.manager and not self.manager.is_streamed and not self.context.must_repeat
 
     def make_cache(self) -> list[Any]:
         caches, bits = self.decoder.make_cache(), self.options.kv_bits

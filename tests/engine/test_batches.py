@@ -12,9 +12,10 @@ from mlxmoe.engine.scheduler import MOST_UNREAD
 from mlxmoe.kernels.dtypes import to_host
 from mlxmoe.kv.cache import leaves
 from tests.support import tiny
+from tests.support.dense_families import CHANGES
 from tests.support.families import DENSE, MAIN, OTHERS
 from tests.support.passes import prefills, record_passes, steps
-from tests.support.prefixes import forget_all, kept_prefixes, limit_caches
+from tests.support.prefixes import UNSEEDED, forget_all, kept_prefixes, limit_caches
 from tests.support.running import BACKENDS, every_backend, refuses, smallest_cache
 
 # Shorter and longer than the tiny sliding windows, and ending at different times.
@@ -26,14 +27,7 @@ ENTRIES = [
 
 # Beyond the windows and attention blocks, and not in step with them.
 RAGGED = [*ENTRIES, {"prompt": (tiny.IDS * 2)[:47], "max_tokens": 6, "min_tokens": 6}]
-BLOCKS = dict(
-    use_sparse_attention=True, sparse_index_dim=16, sparse_num_index_heads=2, sparse_topk_blocks=3, sparse_block_size=4,
-    sparse_init_block=0, sparse_local_block=1, sparse_attention_freq=[0, 1],
-)  # fmt: skip
-CHANGES = {
-    "minimax_m3_vl": {"text_config": OTHERS["minimax_m3_vl"]["text_config"] | {"sparse_attention_config": BLOCKS}},
-}
-TAKE_TURNS = {"deepseek_v32", "deepseek_v41", "glm_moe_dsa", "hunyuan", "llama4", "minimax_m3_vl"}
+TAKE_TURNS = {"deepseek_v32", "deepseek_v41", "glm_moe_dsa", "llama4", "minimax_m3_vl"}
 
 
 def alone(model, entry):
@@ -226,11 +220,11 @@ def test_several_conversations_keep_their_prefixes(tmp_path, family, backend):
     later = [[*chat, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}] for chat in chats]
     folder = tiny.write_model(tmp_path, family)
     with mlxmoe.load(folder, backend=backend, dtype="float32") as model:
-        expected = [alone(model, {"prompt": chat, "max_tokens": 6}) for chat in later]
+        expected = [alone(model, {"prompt": chat, "max_tokens": 6} | UNSEEDED) for chat in later]
     with mlxmoe.load(folder, backend=backend, dtype="float32", conversations=3) as model:
-        firsts = [alone(model, {"prompt": chats[0], "max_tokens": 6})]
-        firsts += together(model, [{"prompt": chat, "max_tokens": 6} for chat in chats[1:]])
-        seconds = [alone(model, {"prompt": chat, "max_tokens": 6}) for chat in later]
+        firsts = [alone(model, {"prompt": chats[0], "max_tokens": 6} | UNSEEDED)]
+        firsts += together(model, [{"prompt": chat, "max_tokens": 6} | UNSEEDED for chat in chats[1:]])
+        seconds = [alone(model, {"prompt": chat, "max_tokens": 6} | UNSEEDED) for chat in later]
         assert len(kept_prefixes(model)) == 3
     assert tokens(seconds) == tokens(expected)
     assert firsts[1].stats.cached_tokens > 100

@@ -4,7 +4,7 @@ import pytest
 
 import mlxmoe
 from tests.support import tiny
-from tests.support.prefixes import forget_all
+from tests.support.prefixes import UNSEEDED, forget_all
 from tests.support.running import every_backend, needs_native
 
 # Plain, sliding, recurrent, chunked and listed caches.
@@ -14,7 +14,7 @@ every_cache = pytest.mark.parametrize(
 
 
 def reply(model, prompt, **options):
-    chunks = list(mlxmoe.stream_generate(model, prompt, max_tokens=12, min_tokens=12, **options))
+    chunks = list(mlxmoe.stream_generate(model, prompt, max_tokens=12, min_tokens=12, **UNSEEDED, **options))
     return [chunk.token for chunk in chunks], chunks[-1].stats
 
 

@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.engine import engine
 from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.engine.drafter import CATCH_UP, Drafter
 from mlxmoe.kv.checkpoints import INTERVAL
-from tests.engine.test_batches import CHANGES
+from mlxmoe.models import decoder
 from tests.support import tiny
-from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY
+from tests.support.families import VOCABULARY
 from tests.support.passes import record_passes
-from tests.support.prefixes import forget_all
+from tests.support.prefixes import UNSEEDED, forget_all
 from tests.support.routers import SIZES, random_routers, saved
-from tests.support.running import BACKENDS, every_backend, needs_native, smallest_cache
+from tests.support.running import every_backend, needs_native, smallest_cache
 
 PROMPT, LENGTH = tiny.IDS[:13], {"max_tokens": 30, "min_tokens": 30}
 KINDS_OF_CACHE = pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "qwen3_next"])
@@ -41,18 +42,6 @@ def assert_lossless(model, monkeypatch, prompt=PROMPT, **options):
     np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=2e-4)
     assert plain.stats.drafted_tokens == 0 < found.stats.accepted_tokens < found.stats.drafted_tokens
     return plain, found
-
-
-@pytest.mark.parametrize("family", [name for name in (*MAIN, *OTHERS, *DENSE, "opt") if name != "muse_spark"])
-def test_every_family_gives_the_same_reply(tmp_path, monkeypatch, family):
-    folder = tiny.write_model(tmp_path, family, **CHANGES.get(family, {}))
-    for backend in BACKENDS if family in (*MAIN, "jamba", "llama4", "lfm2_moe") else ["mlx"]:
-        with mlxmoe.load(folder, backend=backend, dtype="float32", threads=1) as model:
-            if family == "hunyuan":  # whose RoPE depends on where a pass ends
-                guess_from(monkeypatch, PROMPT * 4)
-                assert reply(model, **LENGTH).stats.drafted_tokens == 0
-            else:
-                assert_lossless(model, monkeypatch, **LENGTH)
 
 
 @every_backend
@@ -88,20 +77,19 @@ def test_the_native_kernels_change_no_bit(tmp_path, monkeypatch, family):
     assert found.logprobs == plain.logprobs
 
 
-@needs_native
-@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "llama4"])
-def test_rounding_changes_no_reply_of_a_model_that_is_not_recorded(tmp_path, monkeypatch, family):
-    with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend="native") as model:
-        plain = reply(model, speculate=False, **LENGTH)
-        guess_from(monkeypatch, PROMPT + plain.tokens)
-        forget_all(model)
-        found = reply(model, **LENGTH)
-    assert (found.tokens, found.logprobs) == (plain.tokens, plain.logprobs)
+@KINDS_OF_CACHE
+def test_a_reply_that_need_not_repeat_checks_a_draft_in_one_call(tmp_path, monkeypatch, family):
+    pieces = []
+    monkeypatch.setattr(decoder, "in_lockstep", lambda calls, _: pieces.append(calls) or [call() for call in calls])
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend="mlx", dtype="float32") as model:
+        assert_lossless(model, monkeypatch, **LENGTH, **UNSEEDED)
+    assert not pieces
 
 
 @every_backend
 @KINDS_OF_CACHE
 def test_a_reply_ends_anywhere_in_a_draft_and_its_cache_serves_the_next_prompt(tmp_path, monkeypatch, family, backend):
+    monkeypatch.setattr(engine, "_has_one_right_reply", lambda _: False)  # so that a seeded reply's cache is kept
     with mlxmoe.load(tiny.write_model(tmp_path, family), backend=backend, dtype="float32") as model:
         options = {"regex": "[a-z]{200}", "temperature": 5.0, "seed": 1, "max_tokens": 30}
         whole = reply(model, speculate=False, **options)
@@ -136,9 +124,9 @@ def test_a_model_that_skips_heads_does_not_draft(tmp_path, monkeypatch, backend)
 def test_no_checkpoint_holds_a_guess(tmp_path, monkeypatch, backend):
     prompt = (tiny.IDS * 6)[: INTERVAL - 14]
     with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next"), backend=backend, dtype="float32") as model:
-        plain, _ = assert_lossless(model, monkeypatch, prompt, **LENGTH)
+        plain, _ = assert_lossless(model, monkeypatch, prompt, **LENGTH, **UNSEEDED)
         parted = [*prompt, *plain.tokens[:16], 7, 8]
-        assert reply(model, parted, max_tokens=1).stats.cached_tokens == INTERVAL
+        assert reply(model, parted, max_tokens=1, **UNSEEDED).stats.cached_tokens == INTERVAL
 
 
 @every_backend

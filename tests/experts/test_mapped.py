@@ -59,7 +59,7 @@ def test_the_mlx_back_end_reads_nothing_back_between_layers(olmoe, aligned, tmp_
             loaded = model._runner.model
 
             def whole_pass(ids):
-                return loaded.decoder([ids], [loaded.make_cache()])
+                return loaded.decoder([ids], [model._runner.kv.new()])
 
             # MLX refuses to evaluate anything that depends on the input of a function that it is exporting.
             model._thread.call(lambda: mx.export_function(str(tmp_path / "graph"), whole_pass, mx.arange(tokens)))

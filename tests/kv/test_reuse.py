@@ -14,7 +14,7 @@ from mlxmoe.text.prompts import common_length
 from tests.support import tiny
 from tests.support.families import MAIN, OTHERS
 from tests.support.passes import prefills, record_passes
-from tests.support.prefixes import answer, assert_as_computed, kept_prefixes, limit_caches, text
+from tests.support.prefixes import UNSEEDED, answer, assert_as_computed, kept_prefixes, limit_caches, text
 from tests.support.running import BACKENDS, every_backend, smallest_cache
 
 QUICK = BACKENDS[-1]
@@ -42,8 +42,8 @@ def test_every_family_resumes_within_a_prompt_and_after_a_restart(tmp_path, fami
     edited, options = [*prompt[:40], 7, 8, 9], dict(backend="mlx", dtype="float32", disk_cache="1GB")
     with mlxmoe.load(folder, **options) as model:
         first = answer(model, prompt, 2)
-        result, looks_within = answer(model, edited, 2), model._runner.kv._looks_within
-        assert result[2].cached_tokens >= (32 if looks_within else 0)
+        result = answer(model, edited, 2)
+        assert result[2].cached_tokens >= (32 if model._runner.kv._has_small_checkpoints else 0)
     with mlxmoe.load(folder, **options) as model:
         again = answer(model, prompt, 2)
     assert again[2].disk_cached_tokens == 69
@@ -75,7 +75,7 @@ def test_random_histories_give_the_answers_of_fresh_computation(tmp_path, kind, 
                     if rng.random() < 0.3:
                         cancel = threading.Event()
                         stop = dict(cancel=cancel, on_progress=lambda done, event=cancel: done.done and event.set())
-                        mlxmoe.generate(model, prompt, max_tokens=3, **stop)
+                        mlxmoe.generate(model, prompt, max_tokens=3, **stop, **UNSEEDED)
                     result = answer(model, prompt, 3)
                     assert_as_computed(reference, prompt, result)
                     prompts.append(prompt + result[0])
@@ -137,7 +137,9 @@ def test_prompts_that_arrive_together_compute_what_they_share_once(tmp_path, fam
     prompts = [shared, shared, [*shared[:150], 7, 8], [*shared, 9, 10]]
     with mlxmoe.load(tiny.write_model(tmp_path, family), backend=QUICK, dtype="float32") as model:
         passes = record_passes(monkeypatch)
-        replies = mlxmoe.batch_generate(model, prompts, max_tokens=3, min_tokens=3, logprobs=0, details=True)
+        replies = mlxmoe.batch_generate(
+            model, prompts, max_tokens=3, min_tokens=3, logprobs=0, details=True, **UNSEEDED
+        )
         assert sum(map(sum, prefills(passes))) < 210
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_as_computed(model, prompt, (reply.tokens, reply.logprobs))

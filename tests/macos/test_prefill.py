@@ -17,6 +17,7 @@ from tests.support import tiny
 from tests.support.device import watching
 from tests.support.families import EXPERTS, VOCABULARY
 from tests.support.macos import GB
+from tests.support.prefixes import UNSEEDED
 from tests.support.running import smallest_cache
 
 LONG = np.random.default_rng(1).integers(6, VOCABULARY, 1400).tolist()
@@ -86,8 +87,8 @@ def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
     folder = tiny.write_model(tmp_path, "gemma4_text", **sizes)
     mac.vm_stat = mac.pages() | {"free": 0, "purgeable": 0, "file-backed": 6000}
     with mlxmoe.load(folder) as model:
-        mlxmoe.batch_generate(model, [LONG[:300], LONG[:300]], max_tokens=8, min_tokens=8)
-        *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1)
+        mlxmoe.batch_generate(model, [LONG[:300], LONG[:300]], max_tokens=8, min_tokens=8, **UNSEEDED)
+        *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1, **UNSEEDED)
         cache = model.new_cache()
         model.prefill(LONG[:300], cache)
         assert model._runner.kv.size_of(cache) < 500

@@ -8,6 +8,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import mlxmoe
+from mlxmoe.engine import engine
 from tests.support import tiny
 from tests.support.device import watching
 from tests.support.families import DENSE, MAIN, OTHERS
@@ -48,9 +49,11 @@ def test_compiling_changes_nothing(tmp_path, monkeypatch, family):
 
 
 @pytest.mark.parametrize("family", QUICK)
-def test_a_step_has_fewer_operations_than_uncompiled_or_than_mlx_lms(tmp_path, family):
+def test_a_step_has_fewer_operations_than_uncompiled_or_than_mlx_lms(tmp_path, monkeypatch, family):
     folder, counts = tiny.write_model(tmp_path, family, tiny.mixed_widths), []
     for is_on in (True, False):
+        # A lone greedy reply has the fewest other operations, but its blocks with experts are never compiled.
+        monkeypatch.setattr(engine, "_has_one_right_reply", lambda _, is_on=is_on: not is_on)
         with mlxmoe.load(folder, backend="mlx", compile=is_on) as model, watching() as device:
             mlxmoe.generate(model, [7], max_tokens=3, min_tokens=3)
         counts.append([graph for graph in device.graphs if graph["ArgReduce"]][-1].total())

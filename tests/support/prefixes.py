@@ -8,6 +8,9 @@ import numpy as np
 import mlxmoe
 from tests.support.families import VOCABULARY
 
+# As good as greedy. But a reply that is sampled without a seed need not repeat, so any prefix serves it.
+UNSEEDED = {"temperature": 1e-5}
+
 
 def text(seed, length):
     return np.random.default_rng(seed).integers(6, VOCABULARY, length).tolist()
@@ -47,6 +50,7 @@ def limit_caches(model, tokens, may_trade=False):
 
 def answer(model, prompt, count=4, **options):
     """The tokens, their log probabilities, and the stats."""
+    options = UNSEEDED | options
     chunks = list(mlxmoe.stream_generate(model, prompt, max_tokens=count, min_tokens=count, logprobs=0, **options))
     return [chunk.token for chunk in chunks], [chunk.logprob for chunk in chunks], chunks[-1].stats
 

@@ -14,6 +14,7 @@ from mlxmoe.kernels.native.backend import NativeBackend
 from mlxmoe.kernels.native.bridge import floats
 from mlxmoe.kernels.native.recording.program import Frame, Program, Segment
 from mlxmoe.kernels.native.recording.steps import Step
+from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostCache, HostState, HostWindow
 from mlxmoe.models.recorded.recorder import ChooseHeads, Recording, RunExperts, RunMlp
 from mlxmoe.sparsity.native import NativeSparsity
@@ -63,7 +64,12 @@ class RecordedDecoder:
             caches.append(HostWindow(shapes, self._dtype, window) if window else HostCache(shapes, self._dtype))
         return [*caches, HostState(self._state_size)] if self._state_size else caches
 
-    def __call__(self, tokens: Sequence[Any], caches: Sequence[list[Any]]) -> mx.array:
+    def can_drop_draft(self, cache: Cache) -> bool:
+        """Whether a draft's wrong guesses can be cut off the cache."""
+        return cache.can_drop_last
+
+    def __call__(self, tokens: Sequence[Any], sequences: Sequence[Cache]) -> mx.array:
+        caches = [cache.layers for cache in sequences]
         wants_logits, counts = self._context.wants_logits, list(map(len, tokens))
         segments = [
             segment for own, count in zip(caches, counts, strict=True) for segment in self._segments(own, count)
