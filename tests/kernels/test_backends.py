@@ -37,9 +37,13 @@ def test_rounded_activations(tmp_path, backend, dtype, settings):
     expected, results = tiny.reference_logits(folder), []
     for placement in placements(folder):
         with mlxmoe.load(folder, backend=backend, dtype=dtype, **placement) as model:
-            results.append(tiny.logits_of(model))
-        # The median, because rounding may send a token to another expert.
-        assert np.median(np.abs(results[-1] - expected).max(axis=1)) < 0.03 * np.abs(expected).max()
+            cache = model.new_cache()
+            parts = [tiny.IDS[:32], *([token] for token in tiny.IDS[32:])]
+            results.append(np.concatenate([model.forward(part, cache) for part in parts]))
+        errors = np.abs(results[-1] - expected).max(axis=1) / np.abs(expected).max()
+        # Medians, because rounding may send a token to another expert.
+        assert np.median(errors[:32]) < 0.03
+        assert np.median(errors[32:]) < 0.03
         assert machine.has_gpu() or np.array_equal(results[-1], results[0])
 
 
