@@ -119,7 +119,11 @@ def _log_to(handler: logging.Handler) -> None:
     log.setLevel(logging.INFO)
     # Warnings about a request may quote it, and Python would remember every one that it had shown.
     warnings.filterwarnings("always", category=UserWarning, module="mlxmoe")
-    warnings.showwarning = lambda message, *_, **__: warn_once(repr(str(message))[1:-1])
+    warnings.showwarning = lambda message, *_, **__: warn_once(_printable(str(message)))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _announce(name: str, url: str, as_json: bool) -> None:

@@ -253,7 +253,7 @@ def test_a_call_in_json_has_each_argument_once_and_others_if_its_schema_says_so(
 @pytest.mark.parametrize(("family", "choice"), [("hermes", "required"), ("hermes", "auto"), ("glm", "required")])
 def test_hundreds_of_tools(tokenizer, family, choice):
     form = ReplyForm(None, call_syntax.SYNTAXES[family])
-    tools = [tool(f"tool_{n}", choice == "auto", **{f"p{n}": {"type": "boolean"}}) for n in range(700)]
+    tools = [tool(f"tool_{n}", choice == "auto", **{f"p{n}": {"type": "boolean"}}) for n in range(1100)]
     prompt, _ = prompt_with(tokenizer, form, tools=tools, tool_choice=choice)
     for key, fits in (("p698", True), ("p1", False)):
         text = form.calls.write([{"name": "tool_698", "arguments": {key: True}}] * 2)
