@@ -5,6 +5,7 @@ from mlxmoe_chat.chats import saved_chats
 from tokenizers import Tokenizer
 
 from tests.support.chatting import chatting
+from tests.support.prefixes import UNSEEDED
 from tests.support.scripted import write_scripted_model
 
 VARIED = dict(temperature=1.0, min_tokens=12, max_tokens=12)
@@ -59,7 +60,7 @@ async def test_search_opens_the_branch_that_matches(talker):
 
 
 async def test_a_reply_records_its_model_and_speed(olmoe, talker):
-    async with chatting(olmoe, max_tokens=5, min_tokens=5) as user:
+    async with chatting(olmoe, max_tokens=5, min_tokens=5, **UNSEEDED) as user:
         await user.say("a" * 80)
         await user.say("b")
         stats = user.session.model.stats()

@@ -11,6 +11,7 @@ from textual import events
 
 from tests.support import tiny
 from tests.support.chatting import chatting
+from tests.support.prefixes import UNSEEDED
 from tests.support.scripted import write_scripted_model
 
 NASTY = "[/INST] [bold]b[/] Vec<T> \x1b[2J"
@@ -200,7 +201,7 @@ async def test_set_and_think(tmp_path):
 
 
 async def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path, prompts):
-    async with chatting(write_scripted_model(tmp_path, ["Okay."]), context=200, system="RULES") as user:
+    async with chatting(write_scripted_model(tmp_path, ["Okay."]), context=200, system="RULES", **UNSEEDED) as user:
         for letter in "ABCDE":
             await user.say(letter * 40)
         assert "the model no longer sees the oldest 2 turns; the system prompt stays" in user.prose

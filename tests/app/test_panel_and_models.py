@@ -9,6 +9,7 @@ from mlxmoe_chat.widgets import expert_map
 import mlxmoe
 from tests.support.chatting import chatting
 from tests.support.hub import REPO
+from tests.support.prefixes import UNSEEDED
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ async def test_the_panel_shows_the_engines_figures(slow_olmoe):
 
 
 async def test_the_cache_is_resized_in_mid_chat(olmoe):
-    async with chatting(olmoe, max_tokens=4) as user:
+    async with chatting(olmoe, max_tokens=4, **UNSEEDED) as user:
         for text in ("hi", "/set cache 300 kB", "/set cache 1", "/set cache lots", "again"):
             await user.say(text)
         for message in ("Experts are streamed, in 300.0 kB", "The cache is too small", "such as 512MiB"):

@@ -6,6 +6,7 @@ from mlxmoe_chat import files
 from mlxmoe_chat.chats import Chat, Message, read_chat, saved_chats
 
 from tests.support.chatting import chatting
+from tests.support.prefixes import UNSEEDED
 from tests.support.running import refuses
 
 # As written by the first release. Every later one must open it, whole.
@@ -178,9 +179,9 @@ async def test_a_resumed_chat_comes_from_the_disk_cache_until_it_is_deleted(olmo
     def cached_bytes():
         return sum(path.stat().st_size for path in (home / "prefixes").rglob("*") if path.is_file())
 
-    async with chatting(olmoe, max_tokens=3) as user:
+    async with chatting(olmoe, max_tokens=3, **UNSEEDED) as user:
         await user.say("q" * 700)
-    async with chatting(olmoe, chat=saved_chats()[0][0], max_tokens=3) as user:
+    async with chatting(olmoe, chat=saved_chats()[0][0], max_tokens=3, **UNSEEDED) as user:
         await user.say("more")
         from_disk = user.session.model.stats().disk_cached_tokens
         assert from_disk > 600

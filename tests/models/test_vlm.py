@@ -12,6 +12,7 @@ import pytest
 import mlxmoe
 from mlxmoe.kv.cache import SNAPSHOTS
 from tests.support import tiny
+from tests.support.prefixes import UNSEEDED
 from tests.support.published import FAMILIES, VOCABULARY, YARN, needs_vlm
 from tests.support.running import BACKENDS, refuses
 
@@ -62,7 +63,7 @@ def test_prefixes_and_batches_do_not_change_replies(published):
     folder, _ = published.original()
     first = [{"role": "user", "content": "the first thing in the world"}]
     second = [*first, {"role": "assistant", "content": "rewritten"}, {"role": "user", "content": "more"}]
-    options = dict(max_tokens=5, min_tokens=5, logprobs=0)
+    options = dict(max_tokens=5, min_tokens=5, logprobs=0, **UNSEEDED)
 
     def logprobs(chunks):
         return np.array([chunk.logprob for chunk in chunks])

@@ -13,6 +13,7 @@ from mlxmoe.server.api_errors import log
 from mlxmoe.server.logprobs import spell
 from tests.support import tiny
 from tests.support.passes import prefills, record_passes
+from tests.support.prefixes import UNSEEDED
 from tests.support.running import every_backend
 from tests.support.scripted import write_scripted_model
 from tests.support.serving import CHAT, TEXT, said, serving
@@ -198,9 +199,10 @@ def test_reasoning_that_was_never_opened(tmp_path):
 
 def test_conversations_keep_their_prefixes(server):
     chats = [said(f"{name} asks a question of some length") for name in "ABC"]
-    first = [server.chat(chat, max_tokens=2).usage for chat in chats]
+    first = [server.chat(chat, max_tokens=2, **UNSEEDED).usage for chat in chats]
     for chat, before in zip(chats, first, strict=True):
-        usage = server.chat([*chat, {"role": "assistant", "content": "Yes"}, *said("Why?")], max_tokens=2).usage
+        later = [*chat, {"role": "assistant", "content": "Yes"}, *said("Why?")]
+        usage = server.chat(later, max_tokens=2, **UNSEEDED).usage
         assert before.prompt_tokens_details.cached_tokens < 9
         assert before.prompt_tokens <= usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
 

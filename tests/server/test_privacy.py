@@ -5,6 +5,7 @@ import pytest
 import mlxmoe
 from mlxmoe.server import metrics
 from tests.support import tiny
+from tests.support.prefixes import UNSEEDED
 from tests.support.serving import CHAT, MESSAGES, RESPONSES, TEXT, said, serving, serving_apart
 
 RULES = "Keep it short. " * 6
@@ -25,7 +26,7 @@ def usage_of(server, path, text):
 
 
 def cached(server, tokens):
-    return server.complete(tokens, max_tokens=1).usage.prompt_tokens_details.cached_tokens
+    return server.complete(tokens, max_tokens=1, **UNSEEDED).usage.prompt_tokens_details.cached_tokens
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, TEXT])

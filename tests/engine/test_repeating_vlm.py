@@ -1,0 +1,65 @@
+"""The families from mlx-vlm repeat their replies too, and decode in bfloat16 as transformers does in float32."""
+
+import numpy as np
+import pytest
+
+import mlxmoe
+from mlxmoe.experts.plan import Footprint
+from mlxmoe.kv.keys import BLOCK
+from mlxmoe.models import decoder
+from tests.engine.test_repeating import assert_same, reply
+from tests.engine.test_speculation import guess_from
+from tests.models.test_bfloat16 import BOUND, LEAST_WITHOUT_EXPERTS, lose_experts_in_decoding
+from tests.models.test_vlm import CASES, IDS
+from tests.support.prefixes import forget_all
+from tests.support.running import every_backend, smallest_cache
+from tests.support.shaped_kernels import round_by_shape
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture(scope="module", params=CASES)
+def written(request, tmp_path_factory):
+    """A folder, and transformers' logits for `IDS`."""
+    from tests.support.published_files import Published
+
+    return Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=4, ids=IDS).original()
+
+
+@every_backend
+def test_neither_lockstep_nor_prefixes_nor_drafts_change_a_bit(written, monkeypatch, backend):
+    folder, _ = written
+    round_by_shape(monkeypatch)
+    monkeypatch.setattr(Footprint, "piece_size", lambda *_: 64)
+    opening = (IDS * 2)[: BLOCK + 10] if backend == "mlx" else IDS[:21]
+    with mlxmoe.load(folder, backend=backend, threads=1, cache=4 * smallest_cache(folder)) as model:
+        prompt = [*opening, *reply(model, opening, 6, speculate=False).tokens, 7, 8, 9]
+        reused = reply(model, prompt, speculate=False)
+        forget_all(model)
+        with pytest.MonkeyPatch.context() as in_turn:
+            in_turn.setattr(decoder, "in_lockstep", lambda calls, _: [call() for call in calls])
+            fresh = reply(model, prompt, speculate=False)
+        forget_all(model)
+        guess_from(monkeypatch, prompt + fresh.tokens)
+        drafted = reply(model, prompt)
+    assert reused.stats.cached_tokens == (BLOCK if backend == "mlx" else 26)
+    assert drafted.stats.accepted_tokens > 0
+    assert_same(reused, fresh)
+    assert_same(drafted, fresh)
+
+
+@every_backend
+def test_decoding_in_bfloat16(written, monkeypatch, backend):
+    folder, logits = written
+    expected = logits[4:16]
+
+    def error(model):
+        cache = model.new_cache()
+        model.prefill(IDS[:4], cache)
+        rows = np.concatenate([model.forward([token], cache) for token in IDS[4:16]])
+        return np.median(np.linalg.norm(rows - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+    with mlxmoe.load(folder, backend=backend, dtype="bfloat16", threads=1, compile=False) as model:
+        assert error(model) < BOUND
+        lose_experts_in_decoding(monkeypatch, model)
+        assert error(model) > LEAST_WITHOUT_EXPERTS
