@@ -30,14 +30,15 @@ class LibraryDecoder:
         model: Any,
         context: ForwardContext,
         needs: Footprint,
-        is_lazy: bool,
+        by_token: bool,
         batch_obstacle: str | None,
         report: Report,
     ) -> None:
+        """With `by_token`, every token is computed as in decoding, so that no kind of pass changes a bit."""
         self._model = model
         self._context = context
         self._needs = needs
-        self._is_lazy = is_lazy
+        self._by_token = by_token
         self._obstacle = batch_obstacle
         self._report = report
         self._has_warned = False
@@ -47,7 +48,7 @@ class LibraryDecoder:
 
     def can_drop_draft(self, cache: Cache) -> bool:
         """Whether a draft's wrong guesses can be cut off the cache. A single token overwrites a window's oldest."""
-        by_token = cache.must_repeat or not self._is_lazy
+        by_token = self._by_token or cache.must_repeat
         return not cache.stateful if by_token else cache.can_drop_last
 
     def __call__(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
@@ -82,8 +83,7 @@ class LibraryDecoder:
     def _cuts(self, cache: Cache, count: int) -> Sequence[int]:
         """The bounds of the pieces for a cache's next tokens, from 0 to `count`."""
         context = self._context
-        # On the native back end every token is computed as in decoding, so that no kind of pass changes a bit.
-        if count == 1 or not self._is_lazy or (context.is_decoding and context.must_repeat):
+        if count == 1 or self._by_token or (context.is_decoding and context.must_repeat):
             return range(count + 1)
         cuts = {0, count}
         if cache.must_repeat:

@@ -135,7 +135,8 @@ class LoadedModel:
         elif backend.is_lazy:
             blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
             manager.on_store_change = blocks.forget
-        return LibraryDecoder(model, self.context, found.needs, backend.is_lazy, anatomy.batch_obstacle, report)
+        by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
+        return LibraryDecoder(model, self.context, found.needs, by_token, anatomy.batch_obstacle, report)
 
     def _may_compile(self) -> bool:
         return self.options.compile and self.context.is_decoding

@@ -28,7 +28,7 @@ class Piece:
 
     def __call__(self) -> mx.array:
         logits: mx.array = self._model(mx.array(self._tokens)[None], cache=self._cache.layers)[0]
-        if self._turns == 1:  # it met no experts, at which it would have been submitted
+        if self._turns == 1 and len(self._tokens) > 1:  # it met no experts, at which it would have been submitted
             for layer in self._cache.layers:
                 self._context.submit(len(self._tokens), arrays_of(list(leaves([layer]))))
         return logits

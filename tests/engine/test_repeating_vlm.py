@@ -23,7 +23,7 @@ def written(request, tmp_path_factory):
     """A folder, and transformers' logits for `IDS`."""
     from tests.support.published_files import Published
 
-    return Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=4, ids=IDS).original()
+    return Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=5, ids=IDS).original()
 
 
 @every_backend
@@ -39,7 +39,6 @@ def test_neither_lockstep_nor_prefixes_nor_drafts_change_a_bit(written, monkeypa
         with pytest.MonkeyPatch.context() as in_turn:
             in_turn.setattr(decoder, "in_lockstep", lambda calls, _: [call() for call in calls])
             fresh = reply(model, prompt, speculate=False)
-        forget_all(model)
         guess_from(monkeypatch, prompt + fresh.tokens)
         drafted = reply(model, prompt)
     assert reused.stats.cached_tokens == (BLOCK if backend == "mlx" else 26)

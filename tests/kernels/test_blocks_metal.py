@@ -16,7 +16,7 @@ from mlxmoe import machine
 from mlxmoe.bench import kernels as timing
 from mlxmoe.cli import selftest
 from mlxmoe.kernels.encodings import BLOCKS, Encoding
-from mlxmoe.kernels.interface import ExpertMlp, Projection
+from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
 from mlxmoe.kernels.metal import check, library
 from mlxmoe.kernels.metal.blocks import KINDS, Blocks
 from mlxmoe.kernels.mlx_backend import MlxBackend
@@ -103,6 +103,17 @@ def test_experts(tokens, variant):
     u, g = (np.einsum("td,tkfd->tkf", x, w[chosen]) + b[chosen] for w, b in zip((up, gate), biases, strict=False))
     expected = np.einsum("tkf,tkdf->tkd", u * g / (1 + np.exp(-g)), down[chosen]) + biases[2][chosen]
     assert relative_error(y, expected) < 1e-5
+
+
+@pytest.mark.parametrize("is_decoding", [False, True], ids=["prefill", "decoding"])
+def test_a_token_that_must_repeat_gets_the_same_bits_among_any_others(is_decoding):
+    context = ForwardContext()
+    context.must_repeat = True
+    context.is_decoding = is_decoding
+    up, gate, down = (Projection(sample("MXFP4", (3, 64, 64), seed)[0]) for seed in range(3))
+    kernel = MlxBackend("float32", context).experts(ExpertMlp([up, gate], SwiGLU(), down))
+    x, chosen = mx.array(normal(40, 64)), mx.array(np.random.default_rng(0).integers(0, 3, (40, 2), np.uint32))
+    np.testing.assert_array_equal(kernel(x[7:8], chosen[7:8]), kernel(x, chosen)[7:8])
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 1, 64), (2, 1, 2, 64), (1, 3, 9, 64)], ids=str)

@@ -95,6 +95,28 @@ def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
     assert last.stats.cached_tokens >= 299
 
 
+def test_pieces_shrink_with_depth_and_never_cross_a_block():
+    needs = replace(NEEDS, score_bytes=128, piece_scores=GB // 2)
+    position, sizes = 0, []
+    while position < 50_000:
+        sizes.append(needs.piece_size(position))
+        assert position % sizes[-1] == 0
+        position += sizes[-1]
+        assert 128 * sizes[-1] * position <= needs.piece_scores + needs.attention_bytes(512, position, in_pieces=True)
+    assert list(dict.fromkeys(sizes)) == [256, 128, 64]
+    assert NEEDS.piece_size(200_000) == 256
+
+
+@pytest.mark.parametrize("family", ["olmoe", "llama"])
+def test_two_pieces_are_under_way_at_once(mac, tmp_path, family):
+    """Each holds its own scores, and its own copy of a layer's keys."""
+    with mlxmoe.load(tiny.write_model(tmp_path, family)) as model, watching() as device:
+        mlxmoe.generate(model, LONG[:385], max_tokens=1)
+    prefill = device.graphs[:12]  # six pieces in two layers
+    assert max(graph["Softmax"] for graph in prefill) <= 1 + 6 * (family == "olmoe")  # attention, and the routers
+    assert max(device.unfinished[:12]) == 1
+
+
 def test_a_loan_is_made_only_where_it_saves_reads():
     plan = make_plan(NEEDS, LoadOptions(memory="20GB"), Memory(64 * GB))
     assert plan.with_loan(0, 0, plan.next_chunk(0, 0)) is plan
@@ -141,8 +163,11 @@ def test_scores_are_counted_where_metal_does_not_fuse_attention(mac, tmp_path, f
         assert (model._runner.plan.needs.score_bytes > 0) == holds_scores
 
 
-@pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "deepseek_v3"])
-def test_the_plan_holds_a_prefills_scores(mac, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "in_pieces"),
+    [("olmoe", False), ("gpt_oss", False), ("deepseek_v3", False), ("deepseek_v3", True), ("llama", True)],
+)
+def test_the_plan_holds_a_prefills_scores(mac, tmp_path, family, in_pieces):
     """A CPU fuses no attention, so its peak is that of a head size that Metal does not fuse."""
     heads = dict(num_attention_heads=16, num_key_value_heads=16 if family == "deepseek_v3" else 2)
     folder = tiny.write_model(
@@ -153,5 +178,8 @@ def test_the_plan_holds_a_prefills_scores(mac, tmp_path, family):
     before = mx.get_active_memory()
     with mlxmoe.load(folder) as model:
         mx.reset_peak_memory()
-        model.prefill(LONG, model.new_cache())
+        if in_pieces:
+            mlxmoe.generate(model, LONG, max_tokens=1)
+        else:
+            model.prefill(LONG, model.new_cache())
         assert 10**7 < mx.get_peak_memory() - before + model._runner.plan.needs.freed_buffers < 0.9 * 98e6
