@@ -91,6 +91,18 @@ def test_the_clock_changes_the_drafts_and_not_the_reply(tmp_path, monkeypatch, s
     assert len(drafted) > 1
 
 
+@pytest.mark.usefixtures("shaped_kernels")
+@pytest.mark.parametrize("experts", ["mapped", "streamed"])
+def test_a_draft_with_rows_enough_to_sort_takes_decodings_kernel(tmp_path, monkeypatch, experts):
+    folder = tiny.write_model(tmp_path, "olmoe", tiny.mixed_widths, mx.bfloat16, num_experts=16, num_experts_per_tok=16)
+    with mlxmoe.load(folder, backend="mlx", experts=experts) as model:
+        expected = reply(model, SHORT, speculate=False)
+        guess_from(monkeypatch, SHORT + expected.tokens, wrong_every=1000)
+        found = reply(model, SHORT)
+    assert found.stats.accepted_tokens > 4
+    assert_same(found, expected)
+
+
 def test_a_streamed_draft_reads_an_expert_once_for_all_its_tokens(tmp_path, monkeypatch):
     folder = write(tmp_path, "olmoe")
     with mlxmoe.load(folder, backend="mlx", cache=smallest_cache(folder), prefetch=False) as model:
@@ -106,9 +118,10 @@ def test_neither_prefixes_nor_chunks_nor_placement_change_the_reply(tmp_path, mo
     folder, passes = write(tmp_path, family), record_passes(monkeypatch)
     opening = LONG[: 2 * BLOCK - 4]  # its reply crosses into the next block
     with mlxmoe.load(folder, backend="mlx", disk_cache="1GB") as model:
+        reply(model, opening[: BLOCK + 9], 1, **UNSEEDED)  # what this keeps is of no use to the others
+        passes.clear()
         prompt = [*opening, *reply(model, opening, 8, speculate=False).tokens, 7, 8, 9]
         assert prefills(passes) == [[len(opening) - 1]]  # a checkpoint costs no pass
-        reply(model, prompt[: BLOCK + 9], 1, **UNSEEDED)  # what this keeps is of no use
         from_memory = reply(model, prompt, 4)
     with mlxmoe.load(folder, backend="mlx", disk_cache="1GB", experts="streamed") as model:
         from_disk = reply(model, prompt, 4)
