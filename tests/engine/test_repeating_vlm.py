@@ -9,7 +9,7 @@ from mlxmoe.kv.keys import BLOCK
 from mlxmoe.models import decoder
 from tests.engine.test_repeating import assert_same, reply
 from tests.engine.test_speculation import guess_from
-from tests.models.test_bfloat16 import BOUND, LEAST_WITHOUT_EXPERTS, lose_experts_in_decoding
+from tests.models.test_bfloat16 import BOUND, LEAST_WITHOUT_EXPERTS, TEXTS, decoding_error, lose_experts_in_decoding
 from tests.models.test_vlm import CASES, IDS
 from tests.support.prefixes import forget_all
 from tests.support.running import every_backend, smallest_cache
@@ -20,10 +20,15 @@ pytestmark = pytest.mark.torch
 
 @pytest.fixture(scope="module", params=CASES)
 def written(request, tmp_path_factory):
-    """A folder, and transformers' logits for `IDS`."""
+    """A folder, and transformers' logits for the steps of `TEXTS`."""
     from tests.support.published_files import Published
 
-    return Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=5, ids=IDS).original()
+    rows = []
+    for prompt, steps in TEXTS:
+        published = Published(tmp_path_factory.mktemp("vlm"), CASES[request.param], seed=4, ids=prompt + steps)
+        folder, logits = published.original()
+        rows.append(logits[len(prompt) :])
+    return folder, np.concatenate(rows)
 
 
 @every_backend
@@ -49,16 +54,8 @@ def test_neither_lockstep_nor_prefixes_nor_drafts_change_a_bit(written, monkeypa
 
 @every_backend
 def test_decoding_in_bfloat16(written, monkeypatch, backend):
-    folder, logits = written
-    expected = logits[4:16]
-
-    def error(model):
-        cache = model.new_cache()
-        model.prefill(IDS[:4], cache)
-        rows = np.concatenate([model.forward([token], cache) for token in IDS[4:16]])
-        return np.median(np.linalg.norm(rows - expected, axis=1) / np.linalg.norm(expected, axis=1))
-
+    folder, expected = written
     with mlxmoe.load(folder, backend=backend, dtype="bfloat16", threads=1, compile=False) as model:
-        assert error(model) < BOUND
+        assert decoding_error(model, expected) < BOUND
         lose_experts_in_decoding(monkeypatch, model)
-        assert error(model) > LEAST_WITHOUT_EXPERTS
+        assert decoding_error(model, expected) > LEAST_WITHOUT_EXPERTS
