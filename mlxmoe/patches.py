@@ -31,7 +31,13 @@ def calls_attention(layer: object) -> bool:
 def wrap_attention(layer: nn.Module, wrap: Callable[[Any], Any]) -> None:
     """Attention is a function in mlx-lm, not a layer. This layer will call `wrap(function)` in its place."""
     call: Any = type(layer).__call__
-    override(layer, __call__=_with_globals(call, call.__globals__ | {ATTENTION: wrap(call.__globals__[ATTENTION])}))
+    replace_global(layer, ATTENTION, wrap(call.__globals__[ATTENTION]))
+
+
+def replace_global(layer: nn.Module, name: str, value: object) -> None:
+    """This layer's `__call__` will find the value under that global name."""
+    call: Any = type(layer).__call__
+    override(layer, __call__=_with_globals(call, call.__globals__ | {name: value}))
 
 
 class Redirection:

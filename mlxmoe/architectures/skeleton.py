@@ -8,6 +8,9 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 from mlx_lm.utils import _get_classes
 
 from mlxmoe.architectures import corrections, dbrx, opt, vlm
+from mlxmoe.architectures.config_keys import text_settings
+from mlxmoe.architectures.refusals import check_settings
+from mlxmoe.architectures.rope import config_for_class
 from mlxmoe.errors import CheckpointError
 
 Config = dict[str, Any]
@@ -24,6 +27,8 @@ def model_classes(config: Config) -> tuple[Any, Any]:
         )
     if not isinstance(model_type, str):
         raise CheckpointError("config.json has no model_type, so the architecture is unknown. Is it a language model?")
+    if model_type == "olmo":  # importing mlx-lm's class ends the process, for want of the makers' package
+        raise CheckpointError("The architecture 'olmo' is not supported. Its successors, OLMo 2 and 3, are.")
     if model_type == "opt":
         return opt.Model, opt.ModelArgs
     if vlm.module_name(config):
@@ -50,8 +55,10 @@ def build_skeleton(config: Config) -> nn.Module:
     try:
         if config.get("num_hidden_layers", 0) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is {config['num_hidden_layers']}")
-        model: nn.Module = model_class(arguments_class.from_dict(config))
-        corrections.correct(model, config)
+        model: nn.Module = model_class(arguments_class.from_dict(config_for_class(config)))
+        settings = {"model_type": config["model_type"]} | text_settings(config)
+        check_settings(model, settings)
+        corrections.correct(model, settings)
     except CheckpointError:
         raise
     except Exception as error:  # each family fails in its own way

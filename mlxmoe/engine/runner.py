@@ -1,5 +1,6 @@
 """Runs a batch through the model: any sequences, with any number of tokens each. It belongs to the engine's thread."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -51,6 +52,7 @@ class ModelRunner:
         self.kv = KVCacheManager(model.make_cache, model.manager, model.options, disk)
         self._submitter = Submitter(model.survey, model.context)
         self._steps = 0
+        self._short_context = model.survey.anatomy.short_context or sys.maxsize
         if model.backend.is_lazy:
             model.context.submit = self._submitter.layer
 
@@ -68,6 +70,14 @@ class ModelRunner:
         """0 with sparsity, which chooses for all the tokens of a pass together."""
         survey = self.model.survey
         return 0 if survey.options.routers is not None else LONGEST_DRAFT[survey.backend]
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this many tokens has LongRoPE's long factors."""
+        return length > self._short_context
+
+    def same_rope_until(self, length: int) -> int:
+        """The length up to which a sequence of this length keeps its frequencies."""
+        return sys.maxsize if self.is_long(length) else self._short_context
 
     def forward(self, batch: Batch) -> Output:
         """Adds the tokens to the caches."""
@@ -144,6 +154,22 @@ class ModelRunner:
     def extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         """`forward` for one sequence, in as many chunks as that takes."""
         self.kv.make_room([cache], [len(tokens)])
+        if tokens and cache.tree.is_long != self.is_long(len(cache) + len(tokens)):
+            self._change_rope(cache, stop_on)
+        return self._extend(cache, tokens, wants_logits, stop_on)
+
+    def _change_rope(self, cache: Cache, stop_on: list[threading.Event]) -> None:
+        """Compute the cache's tokens again, with LongRoPE's other factors."""
+        held = list(cache.tokens)
+        cache.shorten(0)
+        cache.tree = cache.tree._replace(is_long=not cache.tree.is_long)
+        try:
+            self._extend(cache, held, False, stop_on)
+        except BaseException:
+            cache.is_intact = False
+            raise
+
+    def _extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         chunks, done = [], 0
         while done < len(tokens):
             size = self.next_chunk(len(cache), len(tokens) - done, may_borrow=not wants_logits)

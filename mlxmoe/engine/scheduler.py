@@ -8,7 +8,7 @@ from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
 from mlxmoe.kv.checkpoints import INTERVAL, LIKELY
-from mlxmoe.kv.keys import BLOCK
+from mlxmoe.kv.keys import BLOCK, Tree
 from mlxmoe.text.prompts import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
@@ -37,12 +37,14 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         self._pause_and_resume()
+        self._restart_those_grown_long()
         self._admit()
         self._relieve_memory()
         running = self._having(Status.RUNNING)
         # All but a prompt's last token are prefilled; that one is the first step of decoding.
         prefilling = [each for each in running if each.computed < each.length - 1]
         decoding = [each for each in running if each.computed + 1 == each.length < each.max_length]
+        decoding = [each for each in decoding if not self._has_grown_long(each)]
         if prefilling and not (decoding and self._steps_owed):
             return Schedule(self._share_chunk(prefilling, is_alone=not decoding), is_prefill=True)
         self._steps_owed = max(0, self._steps_owed - 1)
@@ -59,6 +61,7 @@ class Scheduler:
         length, plan = len(sequence.tokens), self._runner.plan
         rows = min(
             sequence.max_length - length,
+            self._runner.same_rope_until(length) - length + 1,
             plan.kv_tokens - self._kv.tokens_held(),
             self._runner.next_chunk(length, 0, may_borrow=False),
             -length % INTERVAL if cache.stateful else sequence.max_length,  # a checkpoint must not hold guesses
@@ -87,6 +90,18 @@ class Scheduler:
                 sequence.status = Status.PAUSED
                 sequence.cache.compact()
 
+    def _tree_of(self, sequence: Sequence) -> Tree:
+        return Tree(sequence.must_repeat, self._runner.is_long(sequence.length))
+
+    def _has_grown_long(self, sequence: Sequence) -> bool:
+        """True if its cache has LongRoPE's short factors, and its next token needs the long ones."""
+        return sequence.cache is not None and sequence.cache.tree.is_long != self._runner.is_long(sequence.length)
+
+    def _restart_those_grown_long(self) -> None:
+        for sequence in self._having(Status.RUNNING):
+            if not sequence.pending and self._has_grown_long(sequence):
+                self._preempt(sequence)
+
     def _admit(self) -> None:
         for sequence in self._having(Status.WAITING):
             running = self._having(Status.RUNNING)
@@ -102,7 +117,7 @@ class Scheduler:
             if sequence.cache is None:
                 self._kv.reserve(self._needed(sequence))
                 sequence.cache, from_disk = self._kv.allocate(
-                    sequence.tokens, sequence.prompt.settled, self._controls, sequence.must_repeat
+                    sequence.tokens, sequence.prompt.settled, self._controls, self._tree_of(sequence)
                 )
                 sequence.cache.label = sequence.cache_label
                 sequence.figures.setdefault("disk_cached_tokens", from_disk)
@@ -112,7 +127,7 @@ class Scheduler:
     def _follows(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Whether it had better wait for another to compute what their prompts share."""
         for leader in running:
-            if leader.cache is None or leader.must_repeat != sequence.must_repeat:
+            if leader.cache is None or leader.cache.tree != self._tree_of(sequence):
                 continue
             if leader.computed + WORTH_WAITING < len(leader.tokens):
                 shared = leader.cache.resumable(common_length(leader.tokens[:-1], sequence.tokens[:-1]))

@@ -14,6 +14,7 @@ from mlxmoe.formats.files import Files
 from mlxmoe.formats.naming import rename
 from mlxmoe.formats.scaled.settings import check_settings
 from mlxmoe.formats.tensors import Region, Stored, Tensor, dtype_of
+from mlxmoe.formats.tied_head import head_from_embedding, settle_head
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 _MODES_WITH_BYTE_SCALES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
@@ -39,14 +40,14 @@ def open_folder(location: Path, has_data: bool = True) -> Checkpoint:
         for name, region in safetensors.read_header(path).items():
             if regions.setdefault(name, region) is not region:
                 raise CheckpointError(f"Both {regions[name].path} and {path} hold {name}. Remove the stale file.")
+    model = settle_head(model, config, regions, has_data)
     if exl3.is_exl3(config):
-        exl3.untie_head(config, regions)
-        model = build_skeleton(config)
         with Files(files) as opened:
             read = (lambda region: opened.copy(Stored((region,)))) if has_data else None
             named, trellises = exl3.name_tensors(location, model, config, regions, read)
     else:
         named, trellises = rename(model, config, regions), {}
+    named |= head_from_embedding(model, config, named)
     matrices, tensors = sort_tensors(
         location, model, named, lambda path, shape: trellises.get(path) or _encoding(named, path, shape)
     )

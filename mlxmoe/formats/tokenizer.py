@@ -8,11 +8,12 @@ from mlx_lm import tokenizer_utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from tokenizers import processors
 
+from mlxmoe.architectures.config_keys import sections
 from mlxmoe.architectures.skeleton import tokenizer_defaults
 from mlxmoe.errors import CheckpointError
 from mlxmoe.files import decode_text
 from mlxmoe.formats import chat_templates, tiktoken
-from mlxmoe.formats.config import Config, read_json, sections, write_json
+from mlxmoe.formats.config import Config, read_json, write_json
 from mlxmoe.formats.end_tokens import complete_end_tokens
 from mlxmoe.formats.generation_config import end_tokens
 from mlxmoe.formats.safetensors import refuse_lfs_pointer

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.kv.host import HostCache, HostWindow
-from mlxmoe.kv.keys import BLOCK
+from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree
 from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
 
@@ -46,10 +46,9 @@ class Mark:
 class Cache:
     """Pass it to `prefill` and `forward`. `len()` is the number of tokens that it holds."""
 
-    def __init__(self, layers: list[Any], limit: int | None, must_repeat: bool = False) -> None:
+    def __init__(self, layers: list[Any], limit: int | None, tree: Tree = USUAL_TREE) -> None:
         self.layers, self.limit = layers, limit
-        # Whether its reply must be the same in every run, on a back end whose results depend on a pass's shapes.
-        self.must_repeat = must_repeat
+        self.tree = tree
         self.recording: Any = None  # of checkpoints, during a pass that takes any
         self.tokens: list[int] = []
         self.nbytes = 0
@@ -73,6 +72,11 @@ class Cache:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def must_repeat(self) -> bool:
+        """Whether its reply must be the same in every run, on a back end whose results depend on a pass's shapes."""
+        return self.tree.must_repeat
 
     def resumable(self, length: int) -> int:
         """The last position up to `length` from which another request could go on with what this one computes."""

@@ -41,16 +41,29 @@ class Key(NamedTuple):
         return int(np.append(ours != theirs, True).argmax())
 
 
-def keys_of(tokens: Sequence[int], must_repeat: bool = False) -> Iterator[Key]:
-    """Replies that must repeat have a tree of their own, as they cannot use what was computed in other pieces."""
-    parent = "repeatable" if must_repeat else "root"
+class Tree(NamedTuple):
+    """How a sequence is computed. It can use only the prefixes of sequences that were computed in the same way."""
+
+    must_repeat: bool = False  # in fixed pieces, so that its reply is the same in every run
+    is_long: bool = False  # with LongRoPE's long factors
+
+    @property
+    def root(self) -> str:
+        return ("repeatable" if self.must_repeat else "root") + ("-long" if self.is_long else "")
+
+
+USUAL_TREE = Tree()
+
+
+def keys_of(tokens: Sequence[int], tree: Tree = USUAL_TREE) -> Iterator[Key]:
+    parent = tree.root
     for start in range(0, len(tokens), BLOCK):
         yield (key := Key(parent, start, np.array(tokens[start : start + BLOCK], "<u4").tobytes()))
         parent = key.digest
 
 
-def checkpoint_key(tokens: Sequence[int], must_repeat: bool = False) -> Key:
-    *_, last = keys_of(tokens, must_repeat)
+def checkpoint_key(tokens: Sequence[int], tree: Tree = USUAL_TREE) -> Key:
+    *_, last = keys_of(tokens, tree)
     return last._replace(is_checkpoint=True)
 
 

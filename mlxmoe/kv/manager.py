@@ -19,7 +19,7 @@ from mlxmoe.experts.pressure import Pressure
 from mlxmoe.kv.cache import GROWTH_STEP, SNAPSHOTS, Cache
 from mlxmoe.kv.checkpoints import INTERVAL, LIKELY, WITHIN, Recording, has_small_checkpoints, plan_checkpoints
 from mlxmoe.kv.disk import DiskCache
-from mlxmoe.kv.keys import BLOCK, keys_of
+from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree, keys_of
 from mlxmoe.kv.prefix_cache import FREE_TOKENS
 from mlxmoe.kv.reuse import PrefixStore
 from mlxmoe.options import LoadOptions
@@ -49,20 +49,18 @@ class KVCacheManager:
         self.nbytes = self.prefix_bytes = 0  # after the last change; any thread may read them
         experts.before_change = self._fit_prefixes_to
 
-    def new(self, max_tokens: int | None = None, must_repeat: bool = False) -> Cache:
-        cache = Cache(self._make_layers(), max_tokens, must_repeat)
+    def new(self, max_tokens: int | None = None, tree: Tree = USUAL_TREE) -> Cache:
+        cache = Cache(self._make_layers(), max_tokens, tree)
         self._caches.add(cache)
         return cache
 
-    def allocate(
-        self, tokens: Sequence[int], settled: int, controls: Collection[int], must_repeat: bool
-    ) -> tuple[Cache, int]:
+    def allocate(self, tokens: Sequence[int], settled: int, controls: Collection[int], tree: Tree) -> tuple[Cache, int]:
         """A cache with as much as is kept of all but the last token, and how many of those came from disk."""
         prefixes, wanted = self.prefixes, tokens[:-1]
         for other in list(self._caches):
-            if other.must_repeat == must_repeat:
+            if other.tree == tree:
                 self._share(other, wanted)
-        match = prefixes.match(wanted, must_repeat)
+        match = prefixes.match(wanted, tree)
         prefixes.use(match)
         # The prefix's own memory counts once, as it can move into the cache.
         own = self._plan.in_tokens(
@@ -76,8 +74,8 @@ class KVCacheManager:
             self._give_back(needed)
         self._trade_for(needed, moving=own)
         self._shrink(self._prefix_room(self._plan, max(0, size - own)))
-        found, from_disk = prefixes.fetch(wanted, must_repeat)
-        cache = self.new(must_repeat=must_repeat)
+        found, from_disk = prefixes.fetch(wanted, tree)
+        cache = self.new(tree=tree)
         cache.matched = found.shared
         if found.length:
             may_copy = prefixes.memory.nbytes <= self._prefix_room(self._plan, size)
@@ -85,12 +83,12 @@ class KVCacheManager:
         cache.prefill_end = len(wanted)
         cache.settled = settled
         # A later prompt would prefill the reply's tokens, which rounds differently from decoding them.
-        cache.keep_until = math.inf if self._keeps_replies and not must_repeat else len(wanted)
+        cache.keep_until = math.inf if self._keeps_replies and not tree.must_repeat else len(wanted)
         if cache.stateful:
             likely = {min(settled, len(wanted)), len(wanted), *[match.shared] * (match.shared >= FREE_TOKENS)}
-            if must_repeat:
+            if tree.must_repeat:
                 likely = {at - at % BLOCK for at in likely} | {len(wanted)}
-            cache.planned = plan_checkpoints(tokens, len(cache), () if must_repeat else controls, likely)
+            cache.planned = plan_checkpoints(tokens, len(cache), () if tree.must_repeat else controls, likely)
         self._count()
         return cache, from_disk
 
@@ -100,7 +98,7 @@ class KVCacheManager:
         length = running.resumable(length)
         if length < FREE_TOKENS:
             return
-        is_new = length >= self.prefixes.match(tokens, running.must_repeat, may_read=False).shared + FREE_TOKENS
+        is_new = length >= self.prefixes.match(tokens, running.tree, may_read=False).shared + FREE_TOKENS
         if is_new and (room := self._prefix_room(self._plan, length)) >= 0:
             self.prefixes.memory.shrink(room)
             self.prefixes.add_blocks(running, length, is_last_use=False)
@@ -234,7 +232,7 @@ class KVCacheManager:
 
     def _shrink(self, room: int) -> None:
         running = [cache for cache in list(self._caches) if cache.keep_until]
-        held = chain.from_iterable(keys_of(cache.tokens, cache.must_repeat) for cache in running)
+        held = chain.from_iterable(keys_of(cache.tokens, cache.tree) for cache in running)
         self.prefixes.memory.shrink(max(0, room), held=held)
 
     def _fit_prefixes_to(self, plan: Plan) -> None:

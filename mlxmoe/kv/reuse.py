@@ -9,7 +9,7 @@ from mlxmoe.kv.blob import Blob
 from mlxmoe.kv.blocks import blocks_from, fill_from
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.disk import DiskCache
-from mlxmoe.kv.keys import BLOCK, Key, checkpoint_key, closest, keys_of
+from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Key, Tree, checkpoint_key, closest, keys_of
 from mlxmoe.kv.labels import Label
 from mlxmoe.kv.prefix_cache import FREE_TOKENS, Entry, PrefixCache
 
@@ -35,20 +35,20 @@ class PrefixStore:
         self.memory, self.disk = PrefixCache(needs_checkpoints), on_disk
         self._seconds_a_token = 0.01  # of prefill; a slow machine's, until it has been timed
 
-    def match(self, tokens: Sequence[int], must_repeat: bool = False, may_read: bool = True) -> Match:
+    def match(self, tokens: Sequence[int], tree: Tree = USUAL_TREE, may_read: bool = True) -> Match:
         """The longest prefix of these tokens that is kept.
 
         A reply that must repeat takes only whole blocks, and a shorter last one that ends where these tokens do.
         """
         on_disk = self.disk if may_read else None
         path: list[tuple[Key, Key]] = []  # each block, and as much of it as is shared
-        for wanted in keys_of(tokens, must_repeat):
+        for wanted in keys_of(tokens, tree):
             here = [wanted] if wanted in self.memory.entries else self.memory.under(wanted.parent)
             count, block = closest(wanted, here)
             if on_disk and count < wanted.count:
                 more, other = closest(wanted, on_disk.blocks_beside(wanted))
                 count, block = (more, other) if more > count else (count, block)
-            if must_repeat and (block != wanted or not count):
+            if tree.must_repeat and (block != wanted or not count):
                 break
             if count:
                 path.append((block, wanted.checkpoint_after(count)))
@@ -61,7 +61,7 @@ class PrefixStore:
             beside = self.memory.under(part.parent)
             found = [key for key in beside if key.is_checkpoint and part.tokens.startswith(key.tokens)]
             found += on_disk.checkpoints_within(part) if on_disk else []
-            if must_repeat:
+            if tree.must_repeat:
                 found = [key for key in found if key == part]
             if found:
                 return Match(blocks[: number + 1], max(found), max(found).end, shared)
@@ -73,11 +73,11 @@ class PrefixStore:
         if match.checkpoint in self.memory.entries:
             self.memory.entries[match.checkpoint].likelihood = checkpoints.LIKELY
 
-    def fetch(self, tokens: Sequence[int], must_repeat: bool) -> tuple[Match, int]:
+    def fetch(self, tokens: Sequence[int], tree: Tree) -> tuple[Match, int]:
         """Bring the match into memory. Also returns how many of its tokens that gained."""
-        in_memory = self.match(tokens, must_repeat, may_read=False)
+        in_memory = self.match(tokens, tree, may_read=False)
         # Reading a block is not worth the few tokens that all prompts begin with.
-        while self.disk and (match := self.match(tokens, must_repeat)).length >= in_memory.length + FREE_TOKENS:
+        while self.disk and (match := self.match(tokens, tree)).length >= in_memory.length + FREE_TOKENS:
             if all(key in self.memory.entries or self._read(key) for key in match.keys):
                 return match, match.length - in_memory.length
         return in_memory, 0
@@ -105,7 +105,7 @@ class PrefixStore:
         cache.tokens, cache.nbytes = list(tokens[: match.length]), cache.measure()
 
     def add_checkpoint(self, cache: Cache, position: int, likelihood: float, take: Callable[[], Blob]) -> None:
-        key = checkpoint_key(cache.tokens[:position], cache.must_repeat)
+        key = checkpoint_key(cache.tokens[:position], cache.tree)
         if (entry := self.memory.entries.get(key)) is None:
             entry = self.memory.add(key, take())
             entry.earlier, entry.likelihood = cache.checkpoint, 0
@@ -116,11 +116,11 @@ class PrefixStore:
 
     def add_blocks(self, cache: Cache, length: int, is_last_use: bool) -> None:
         """Those of the cache's first `length` tokens that are not kept yet."""
-        if not (keys := list(keys_of(cache.tokens[:length], cache.must_repeat))):
+        if not (keys := list(keys_of(cache.tokens[:length], cache.tree))):
             return
         count, longer = closest(keys[-1], self.memory.under(keys[-1].parent))
         keys[-1] = longer if count == keys[-1].count else keys[-1]
-        settled = checkpoint_key(cache.tokens[: max(1, cache.settled - 1)], cache.must_repeat)
+        settled = checkpoint_key(cache.tokens[: max(1, cache.settled - 1)], cache.tree)
         new = [key for key in keys if key not in self.memory.entries]
         for key, blob in zip(new, blocks_from(cache, [(key.start, key.end) for key in new], is_last_use), strict=True):
             for old in list(self.memory.under(key.parent)):

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxmoe import machine
+from mlxmoe.architectures.rope import length_switch
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.errors import CheckpointError, OptionError
@@ -51,6 +52,7 @@ class Anatomy:
     fuses_attention: bool  # on Metal, in every layer
     batch_obstacle: str | None  # why sequences cannot decode as the rows of one call
     recording_obstacle: str | None  # why it was not recorded, if that was tried
+    short_context: int | None  # the longest sequence that has LongRoPE's short factors
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -107,8 +109,19 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
             per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
     width = recorded.per_token if recorded else 0
-    about = width, windows, fuses_attention, None if width else obstacle(model, caches)
-    return Anatomy(logits.shape[-1], experts_per_token, per_token + decoded, fixed, *about, recording_obstacle)
+    switch = length_switch(model)
+    return Anatomy(
+        vocabulary=logits.shape[-1],
+        experts_per_token=experts_per_token,
+        kv_per_token=per_token + decoded,
+        fixed_state=fixed,
+        recorded_width=width,
+        window_per_token=windows,
+        fuses_attention=fuses_attention,
+        batch_obstacle=None if width else obstacle(model, caches),
+        recording_obstacle=recording_obstacle,
+        short_context=switch.original_context if switch else None,
+    )
 
 
 def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:

@@ -4,10 +4,11 @@ import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import mlx.core as mx
 
+from mlxmoe.architectures.rope import length_switch
 from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.experts.plan import Footprint
 from mlxmoe.formats.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from mlxmoe.models.build import build_model
 from mlxmoe.models.compiled import CompiledBlocks
 from mlxmoe.models.decoder import LibraryDecoder
 from mlxmoe.models.footprint import Anatomy, activation_type, examine, measure
+from mlxmoe.models.long_rope import LongRopeDecoder
 from mlxmoe.models.recorded.recorder import record
 from mlxmoe.models.tuning import Choices, Tuning
 from mlxmoe.options import LoadOptions
@@ -30,6 +32,7 @@ from mlxmoe.sparsity.plan import SparsityPlan, plan_sparsity
 if TYPE_CHECKING:
     from mlxmoe.models.recorded.decoder import RecordedDecoder
 
+Decoder: TypeAlias = "LibraryDecoder | RecordedDecoder"
 Watch = Callable[[Any], None]
 
 
@@ -69,7 +72,7 @@ class LoadedModel:
     """It belongs to the thread that made it."""
 
     # From each sequence's tokens and cache to the logits of all the tokens, in order, if the pass wants them.
-    decoder: "LibraryDecoder | RecordedDecoder"  # unless the checkpoint holds only experts
+    decoder: "Decoder | LongRopeDecoder"  # unless the checkpoint holds only experts
 
     def __init__(
         self,
@@ -102,7 +105,11 @@ class LoadedModel:
             vocabulary = found.anatomy.vocabulary
             model = build_model(checkpoint, files, self.backend, manager, self.experts, cast_to, vocabulary, report)
             if has_layers:
-                self.decoder = self._make_decoder(model, checkpoint, found, report, watch)
+                self.decoder = decoder = self._make_decoder(model, checkpoint, found, report, watch)
+                if switch := length_switch(model):
+                    switch.is_long = True
+                    long = self._record(model, checkpoint, found) if found.anatomy.recorded_width else decoder
+                    self.decoder = LongRopeDecoder(decoder, long, switch, self.context)
                 opened.callback(delattr, self, "decoder")
             manager.finish_loading()
             mx.clear_cache()
@@ -110,18 +117,13 @@ class LoadedModel:
 
     def _make_decoder(
         self, model: Any, checkpoint: Checkpoint, found: Survey, report: Report, watch: Watch | None
-    ) -> "LibraryDecoder | RecordedDecoder":
+    ) -> Decoder:
         backend, manager, anatomy = self.backend, self.manager, found.anatomy
         if found.sparsity:
             found.sparsity.check_weights(model)
             report(Progress("warning", found.sparsity.summary))
         if anatomy.recorded_width:
-            from mlxmoe.models.recorded.decoder import RecordedDecoder  # which needs the native kernels
-
-            recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, found.sparsity)
-            return RecordedDecoder(
-                recording, model, backend, self.experts, self.options.dtype, self.context, found.sparsity
-            )
+            return self._record(model, checkpoint, found)
         if reason := anatomy.recording_obstacle:
             report(Progress("note", f"Only this model's matrices run natively, which is slower, because {reason}."))
         model = backend.adapt(model)
@@ -137,6 +139,13 @@ class LoadedModel:
             manager.on_store_change = blocks.forget
         by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
         return LibraryDecoder(model, self.context, found.needs, by_token, anatomy.batch_obstacle, report)
+
+    def _record(self, model: Any, checkpoint: Checkpoint, found: Survey) -> "RecordedDecoder":
+        from mlxmoe.models.recorded.decoder import RecordedDecoder  # which needs the native kernels
+
+        recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, found.sparsity)
+        dtype = self.options.dtype
+        return RecordedDecoder(recording, model, self.backend, self.experts, dtype, self.context, found.sparsity)
 
     def _may_compile(self) -> bool:
         return self.options.compile and self.context.is_decoding

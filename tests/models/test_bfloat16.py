@@ -7,10 +7,8 @@ import mlx_lm.models
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
 
 import mlxmoe
-from mlxmoe.architectures.skeleton import model_classes
 from mlxmoe.kernels import mlx_backend
 from tests.support import tiny
 from tests.support.dense_families import CANNOT_RUN, EVERY_FAMILY, WITH_EXPERTS, write_family
@@ -25,8 +23,7 @@ NOISY = {"afm7": 0.12, "kimi_k3": 0.12}
 
 
 def reference_rows(folder):
-    model, _ = load_model(folder, get_model_classes=model_classes)
-    model.set_dtype(mx.float32)
+    model = tiny.reference_model(folder)
     rows = []
     for prompt, steps in TEXTS:
         cache = make_prompt_cache(model)

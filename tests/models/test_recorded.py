@@ -37,8 +37,8 @@ RECORDED = [
     ("qwen3_moe", {"norm_topk_prob": False, "num_hidden_layers": 4, "mlp_only_layers": [0, 2]}),
     ("qwen3_next", {"linear_value_head_dim": 40, "linear_key_head_dim": 24, "linear_conv_kernel_dim": 2}),
     ("gemma4_text", SHARED_KEYS),
+    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 64}),
 ]
-BY_LENGTH = ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 64})
 LONG = np.random.default_rng(2).integers(VOCABULARY, size=1400).tolist()
 
 
@@ -61,12 +61,12 @@ def test_loading_says_why_a_model_is_not_recorded(tmp_path, family, count):
 
 
 def test_a_family_whose_prefill_sees_more_than_its_decoding_is_not_recorded():
-    config = config_of("llama", sliding_window=8) | {"model_type": "plamo3"}
+    config = config_of("llama", sliding_window=8) | {"model_type": "plamo3"}  # before we correct it
     with pytest.raises(Unrecordable, match="longer window"):
-        record(build_skeleton(config), [], None, is_skeleton=True)
+        record(tiny.random_model(config), [], None, is_skeleton=True)
 
 
-@pytest.mark.parametrize(("family", "changes"), [*RECORDED, BY_LENGTH])
+@pytest.mark.parametrize(("family", "changes"), RECORDED)
 def test_each_variant_gives_mlx_lms_logits(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, tiny.mixed_widths, **changes)
     (folder / "tokenizer.json").unlink()

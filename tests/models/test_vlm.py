@@ -19,7 +19,6 @@ from tests.support.running import BACKENDS, refuses
 IDS = np.random.default_rng(5).integers(2, VOCABULARY, 150).tolist()
 IDS[40] = 2  # the end of a text, across which no n-gram reaches
 CHUNKS = (3, 1, 1, 37, 2, 7, 1, 1, 1, 1, 70, 1, 1, 1, 1, 1, 20)
-TABLE = dict(ple_layer_ids=[2], ngram_vocab_size_base=500, heads_per_ngram=2, ple_embed_dim=128, split_ngram_parts=4)
 
 
 def changed(family, **changes):
@@ -28,9 +27,7 @@ def changed(family, **changes):
 
 
 CASES = {
-    "qwen3.8-flash": changed(
-        "qwen3.8-flash", indexer_budget=16, indexer_n_heads=16, output_gate_type="sigmoid", **TABLE
-    ),
+    "qwen3.8-flash": changed("qwen3.8-flash", indexer_budget=16, indexer_n_heads=16),
     "deepseek-v4": changed(
         "deepseek-v4", compress_ratios=[128, 4, 0, 4], rope_scaling=YARN, swiglu_limit=1.0, index_block=2, index_keep=8
     ),
@@ -81,17 +78,34 @@ def test_prefixes_and_batches_do_not_change_replies(published):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(
-    ("changes", "feature"),
-    [
-        (dict(rope_parameters=dict(rope_type="yarn", rope_theta=1e7, factor=4)), "the RoPE type 'yarn'"),
-        (dict(ple_storage={"manifest": "table.json"}), "its n-gram table in mlx-vlm's ple_storage"),
-    ],
-)
-def test_what_mlx_vlm_would_ignore_or_open_by_itself_is_refused(folder, changes, feature):
-    (folder / "config.json").write_text(json.dumps(changed("qwen4", **changes)))
-    with refuses(f"'qwen4_moe' is not supported with {feature}"):
+def test_a_table_that_mlx_vlm_would_open_by_itself_is_refused(folder):
+    (folder / "config.json").write_text(json.dumps(changed("qwen4", ple_storage={"manifest": "table.json"})))
+    with refuses("'qwen4_moe' is not supported with its n-gram table in mlx-vlm's ple_storage"):
         mlxmoe.describe(folder)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("published", ["deepseek-v4"], indirect=True)
+def test_a_library_that_overlaps_windows_itself_is_not_corrected(published, monkeypatch, request):
+    from mlxmoe.architectures.vlm import deepseek_v4
+
+    call = deepseek_v4.Compressor.__call__
+
+    def mended(layer, x, cache, offset):
+        """Pools all the inputs so far."""
+        cache.inputs = mx.concatenate([cache.inputs, x], axis=1) if hasattr(cache, "inputs") else x
+        pooled = call(layer, cache.inputs, None, 0)
+        return cache.update_and_fetch(pooled[:, cache.offset :])
+
+    assert deepseek_v4.library_forgets_last_window()
+    deepseek_v4.library_forgets_last_window.cache_clear()
+    request.addfinalizer(deepseek_v4.library_forgets_last_window.cache_clear)
+    monkeypatch.setattr(deepseek_v4.Compressor, "__call__", mended)
+    folder, expected = published.original()
+    with mlxmoe.load(folder, backend="mlx", dtype="float32") as model:
+        cache = model.new_cache()
+        logits = [model.forward(IDS[start : start + 5], cache) for start in range(0, 30, 5)]
+    tiny.assert_close(np.concatenate(logits), expected[:30])
 
 
 WITHOUT_THE_EXTRA = """

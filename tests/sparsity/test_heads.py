@@ -7,6 +7,8 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 import mlxmoe
 from mlxmoe.bench.ours import decode_together
+from mlxmoe.kernels.native.recording.steps import Unrecordable
+from mlxmoe.models import footprint
 from mlxmoe.sparsity import mlx_kernels
 from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.routers import FILE
@@ -43,9 +45,12 @@ def test_skipping_equals_masking(tmp_path, family, backend):
 
 
 @needs_native
-def test_a_model_that_is_not_recorded_skips_heads_too(tmp_path):
-    by_length = dict(rope_scaling={"type": "dynamic", "factor": 2.0}, max_position_embeddings=64)
-    folder = tiny.write_model(tmp_path / "model", "qwen2", **SIZES, **by_length)
+def test_a_model_that_is_not_recorded_skips_heads_too(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise Unrecordable("this test says so")
+
+    monkeypatch.setattr(footprint, "recorded_sizes", refuse)
+    folder = tiny.write_model(tmp_path / "model", "qwen2", **SIZES)
     routers, prompts = random_routers(folder), PROMPTS[:1]
     with load(folder, saved(tmp_path / "routers", routers), head_density=0.5, backend="native") as model:
         assert not is_recorded(model)

@@ -2,7 +2,7 @@
 
 from mlx.utils import tree_flatten
 
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.families import COMMON, DELTA, DENSE, LAYERS, MAIN, MLA, OTHERS, SLIDING, VOCABULARY, config_of
 
 GPT = dict(n_embd=64, n_head=4, n_layer=LAYERS, n_positions=2048, layer_norm_epsilon=1e-5, num_key_value_heads=None)
@@ -47,7 +47,9 @@ MORE_DENSE = {
     "glm4": dict(partial_rotary_factor=0.5),
     "gpt2": GPT | dict(n_ctx=2048),
     "gpt_bigcode": GPT | dict(n_inner=128),
-    "gpt_neox": dict(layer_norm_eps=1e-5, rotary_emb_base=5000, rotary_pct=0.5, num_key_value_heads=4),
+    "gpt_neox": dict(
+        layer_norm_eps=1e-5, rotary_emb_base=5000, rotary_pct=0.5, num_key_value_heads=4, attention_bias=True
+    ),
     "gptj": GPT | dict(rotary_dim=8),
     "helium": dict(mlp_bias=False),
     "hunyuan_v1_dense": dict(rope_scaling=dict(alpha=1000.0, factor=1.0, type="dynamic")),
@@ -81,7 +83,7 @@ MORE_DENSE = {
     "plamo2": dict(hidden_size_per_head=16, mamba_num_heads=4, mamba_d_state=32),
     "plamo3": dict(sliding_window=8, sliding_window_pattern=2),
     "qwen": dict(kv_channels=16, num_key_value_heads=4),
-    "qwen3_5": _nested("qwen3_5_text", **DELTA, num_experts=0),
+    "qwen3_5": _nested("qwen3_5_text", **DELTA, num_experts=0, rope_parameters=families.QWEN3_5_ROPE),
     "recurrent_gemma": dict(
         conv1d_width=4, logits_soft_cap=30.0, attention_window_size=8, block_types=["recurrent", "attention"]
     ),

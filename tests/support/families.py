@@ -22,6 +22,7 @@ DELTA = dict(
     linear_num_value_heads=4, linear_num_key_heads=2, linear_key_head_dim=32, linear_value_head_dim=32,
     linear_conv_kernel_dim=4, partial_rotary_factor=0.5, full_attention_interval=2,
 )  # fmt: skip
+QWEN3_5_ROPE = dict(rope_type="default", rope_theta=100000, partial_rotary_factor=0.25)
 SLIDING = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=8)
 LONGCAT = MLA | dict(
     attention_method="MLA", zero_expert_type="identity", ffn_hidden_size=64, expert_ffn_hidden_size=64, moe_topk=2,
@@ -44,7 +45,7 @@ MAIN = {
     "qwen2_moe": dict(norm_topk_prob=False),
     "qwen3_moe": {},
     "qwen3_next": DELTA,
-    "qwen3_5_moe": nested("qwen3_5_moe_text", **DELTA),
+    "qwen3_5_moe": nested("qwen3_5_moe_text", **DELTA, rope_parameters=QWEN3_5_ROPE),
     "deepseek_v3": MLA | dict(n_group=2),
     "glm4_moe": dict(use_qk_norm=True, partial_rotary_factor=0.5),
     "gpt_oss": SLIDING | dict(attention_bias=True),
@@ -127,10 +128,11 @@ OTHERS = {
         layer_rope_theta=[5000.0, 0], final_logit_softcapping=20.0, output_multiplier=0.5, num_shared_experts=0,
     ),
     "phimoe": dict(
-        original_max_position_embeddings=1024,
-        rope_scaling=dict(short_factor=[1.0] * 8, long_factor=[2.0] * 8, short_mscale=1.1, long_mscale=1.2),
+        original_max_position_embeddings=1024, attention_bias=True,
+        # The same for both lengths, as mlx-lm has only the long ones
+        rope_scaling=dict(short_factor=[2.0] * 8, long_factor=[2.0] * 8, short_mscale=1.2, long_mscale=1.2),
     ),
-    "phixtral": dict(num_vocab=VOCABULARY, model_dim=64, num_heads=4, num_layers=LAYERS, rotary_dim=8),
+    "phixtral": dict(num_vocab=VOCABULARY, model_dim=64, num_heads=4, num_layers=LAYERS, rotary_dim=8, rope_theta=1e4),
     "qwen3_vl_moe": nested("qwen3_moe"),
     "solar_open": dict(partial_rotary_factor=1.0),
     "step3p5": SLIDING | dict(num_attention_groups=2, moe_num_experts=EXPERTS, moe_top_k=2, share_expert_dim=64),

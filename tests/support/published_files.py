@@ -50,6 +50,8 @@ class Published:
         settings, stored, exact = releases.quantize(name, tensors)
         folder = self._write(f"{name} dequantized", self.config, _stacked(exact) if is_unstacked else exact)
         model = self._class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        if kind == "minimax_m2" and name == "fp8":
+            settings = settings | {"fmt": "float8_e4m3fn"}
         config = copy.deepcopy(self.config)
         (config["text_config"] if config["model_type"] == "kimi_k25" else config)["quantization_config"] = settings
         return self._write(name, config, self._with_draft_head(stored)), _logits(model, self._ids)
@@ -110,6 +112,7 @@ class Published:
         if self.config.get("num_nextn_predict_layers"):
             layer |= {f"{name}.weight": ones for name in ("enorm", "hnorm", "shared_head.norm")}
             layer["eh_proj.weight"] = join
+            layer["embed_tokens.weight"] = layer["shared_head.head.weight"] = tensors["model.embed_tokens.weight"]
             return tensors | {f"model.layers.{count}.{name}": tensor for name, tensor in layer.items()}
         return tensors
 

@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from mlxmoe.architectures.corrections import correct
 from mlxmoe.architectures.skeleton import model_classes
 from tests.support.families import VOCABULARY, config_of
 
@@ -104,10 +105,19 @@ def write_model(folder, family="olmoe", settings=None, dtype=mx.float32, relayou
     return save(Path(folder), config, relayout(weights) if relayout else weights)
 
 
-def reference_logits(folder, ids=IDS):
-    """mlx-lm in float32: a prompt, then two tokens one at a time."""
-    model, _ = load_model(Path(folder), get_model_classes=model_classes)
+def reference_model(folder):
+    """mlx-lm in float32."""
+    model, config = load_model(Path(folder), get_model_classes=model_classes)
+    # No config keeps it from erring in these. Other tests hold our corrections to transformers, or to one long pass.
+    if config["model_type"] in ("falcon_h1", "jamba", "plamo3"):
+        correct(model, config)
     model.set_dtype(mx.float32)
+    return model
+
+
+def reference_logits(folder, ids=IDS):
+    """A prompt, then two tokens one at a time."""
+    model = reference_model(folder)
     cache = make_prompt_cache(model)
     return np.concatenate([np.array(model(mx.array([part]), cache=cache)[0]) for part in _parts(ids)])
 

@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+import mlx.core as mx
 from mlx_vlm.models.qwen4_exp.config import TextConfig
 from mlx_vlm.models.qwen4_exp.language import LanguageModel, QSAKVCache
 
+from mlxmoe.architectures.frequencies import fixed_frequencies, rope_type
 from mlxmoe.architectures.vlm.text_model import Arrays, TextModel, prefixed, text_settings
 from mlxmoe.errors import CheckpointError
 
@@ -15,19 +17,19 @@ class ModelArgs:
     def from_dict(config: dict[str, Any]) -> Any:
         settings = text_settings(config, "qwen_sparse_attention")
         rope = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 1.0} | settings["rope_parameters"]
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-            raise _unsupported(config, f"the RoPE type {kind!r}", "Set rope_type to default in config.json")
         if settings.get("ple_storage"):
-            raise _unsupported(config, "its n-gram table in mlx-vlm's ple_storage", "Use a copy that holds the table")
+            raise CheckpointError(
+                f"The architecture {config['model_type']!r} is not supported with its n-gram table in mlx-vlm's "
+                "ple_storage. Use a copy that holds the table."
+            )
         # These defaults are transformers', and not mlx-vlm's.
         settings["output_gate_type"] = settings.get("output_gate_type") or settings.get("hidden_act", "silu")
         settings.setdefault("split_ngram_parts", 512)
         settings.setdefault("indexer_head_dim", 256)
-        return TextConfig.from_dict(settings | {"rope_parameters": rope | {"type": "default"}})
-
-
-def _unsupported(config: dict[str, Any], feature: str, remedy: str) -> CheckpointError:
-    return CheckpointError(f"The architecture {config['model_type']!r} is not supported with {feature}. {remedy}.")
+        unscaled = rope | {"type": "default", "rope_type": "default"}
+        arguments = TextConfig.from_dict(settings | {"rope_parameters": unscaled})
+        arguments.stated_rope = rope
+        return arguments
 
 
 class IndexedCache(QSAKVCache):  # type: ignore[misc]
@@ -39,9 +41,22 @@ class IndexedCache(QSAKVCache):  # type: ignore[misc]
         return int((self.keys.nbytes + self.values.nbytes) // self.keys.shape[2] + index)
 
 
+def _scale(rope: Any, arguments: Any) -> None:
+    parameters = arguments.stated_rope | {"max_position_embeddings": arguments.max_position_embeddings}
+    if rope_type(parameters) == "default":
+        return
+    chosen = fixed_frequencies(rope.dim, parameters)
+    rope._inv_freq = mx.array((1 / chosen.periods).astype("float32"))
+    rope.attention_scaling = chosen.magnitude
+    rope.fused_apply &= chosen.magnitude == 1  # its Metal kernel leaves the magnitude out
+
+
 class Model(TextModel):
     def __init__(self, arguments: Any) -> None:
         super().__init__(LanguageModel(arguments))
+        for layer in self.layers:
+            if "self_attn" in layer:
+                _scale(layer.self_attn.rotary_emb, arguments)
 
     def make_cache(self) -> list[Any]:
         return [IndexedCache() if type(cache) is QSAKVCache else cache for cache in super().make_cache()]

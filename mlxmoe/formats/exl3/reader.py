@@ -13,6 +13,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from mlxmoe.architectures.config_keys import sections
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.exl3 import matrices
@@ -33,24 +34,13 @@ def is_exl3(config: Config) -> bool:
     return isinstance(settings, dict) and settings.get("quant_method") == "exl3" and "quantization" not in config
 
 
-def _sections(config: Config) -> list[Config]:
-    return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
-
-
 def check_family(config: Config) -> None:
-    for family in (str(section.get("model_type")) for section in _sections(config)):
+    for family in (str(section.get("model_type")) for section in sections(config)):
         if is_exl3(config) and family.startswith(RESCALED_FAMILIES):
             raise CheckpointError(
                 f"EXL3 checkpoints of the {family} architecture are not supported: their experts are stored rescaled, "
                 "and need a correction that mlxmoe lacks. Use the original weights, or an MLX or GGUF copy."
             )
-
-
-def untie_head(config: Config, regions: Mapping[str, Region]) -> None:
-    """The head is quantized apart from the embedding, whatever the config says."""
-    if any(name.endswith("lm_head.trellis") for name in regions):
-        for section in _sections(config):
-            section["tie_word_embeddings"] = False
 
 
 def name_tensors(

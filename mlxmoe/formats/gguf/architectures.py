@@ -31,9 +31,6 @@ class Architecture:
     half_type: str = "bfloat16"
 
 
-# Models that would ignore a file's RoPE scaling.
-UNSCALED_ROPE = ("gemma4_text", "glm4", "glm4_moe", "granitemoehybrid", "lfm2", "lfm2_moe", "minimax")
-
 _plain = partial(Architecture, rotates_all=True, half_type="float16")  # one of Llama's near relations
 _GEMMA4_NAMES = {
     "ffn_gate_inp": "router.proj",

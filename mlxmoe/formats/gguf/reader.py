@@ -13,7 +13,7 @@ from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.checkpoint import Checkpoint, sort_tensors
 from mlxmoe.formats.config import Config
 from mlxmoe.formats.gguf import header, legacy, ollama, settings, vocabulary
-from mlxmoe.formats.gguf.architectures import ARCHITECTURES, UNSCALED_ROPE, Architecture
+from mlxmoe.formats.gguf.architectures import ARCHITECTURES, Architecture
 from mlxmoe.formats.gguf.container import Container, magic_of, type_error
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.names import Names, parts_of
@@ -125,10 +125,6 @@ def _config(architecture: Architecture, file: Metadata, tensors: settings.Tensor
     config: Config = {"model_type": architecture.model_type} | settings.common(file, tensors)
     if architecture.rotates_all:
         config |= settings.whole_head_rope(file, tensors, config)
-    if config["rope_scaling"] and architecture.model_type in UNSCALED_ROPE:
-        raise file.refusal(
-            f"has {config['rope_scaling']['type']} RoPE scaling in this architecture", "Use a file without"
-        )
     return config | architecture.settings(file, tensors, config)
 
 

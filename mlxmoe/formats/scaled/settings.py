@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from mlxmoe.architectures.config_keys import Config, sections
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats.config import Config, sections
 
 _METHODS = (None, "mxfp4", "mxfp8", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "awq", "exl3")
+_E4M3_SPELLINGS = ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn")
 _MODELOPT_ALGORITHMS = (
     None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MIXED_PRECISION",
 )  # fmt: skip
@@ -40,7 +41,7 @@ def _unsupported(settings: Config) -> str | None:
     method = settings.get("quant_method")
     if method not in _METHODS:
         return str(method)
-    if method == "fp8" and settings.get("fmt", "e4m3") != "e4m3":
+    if method == "fp8" and settings.get("fmt", "e4m3") not in _E4M3_SPELLINGS:
         return f"FP8 {settings['fmt']}"
     if (algorithm := _dict(settings.get("quantization", settings)).get("quant_algo")) not in _MODELOPT_ALGORITHMS:
         return f"ModelOpt's {algorithm}"

@@ -50,7 +50,6 @@ DEEPSEEK_V2 = MLA | dict(
     num_nextn_predict_layers=0, rope_theta=1e4, rope_scaling=YARN | dict(mscale=0.707, mscale_all_dim=0.707),
 )  # fmt: skip
 CONFIGS = {name: family.config for name, family in FAMILIES.items() if family.gguf_architecture in ARCHITECTURES} | {
-    "lfm2": like("lfm2", without="rms_norm_eps"),  # not one of its settings, though the converter would take it
     "qwen3.8-flash": like(
         "qwen3.8-flash", output_gate_type="sigmoid", indexer_budget=16, ple_layer_ids=[2], ple_embed_dim=128,
         heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=3, seed=77,
@@ -279,8 +278,13 @@ def test_deepseek_v3_in_the_early_layout_is_refused_by_name(converted, tmp_path)
         mlxmoe.load(write_gguf(tmp_path / "a.gguf", *early_latent_attention(*read_gguf(converted("deepseek-v3")[0]))))
 
 
-def test_rope_scaling_is_not_ignored(converted, tmp_path):
-    metadata, tensors = read_gguf(converted("glm4.5")[0])
-    yarn = {"glm4moe.rope.scaling.type": "yarn", "glm4moe.rope.scaling.factor": 4.0}
-    with refuses("yarn RoPE scaling"):
-        mlxmoe.load(write_gguf(tmp_path / "model.gguf", metadata | yarn, tensors))
+@pytest.mark.parametrize("family", ["glm4.5", "minimax-m2"])
+def test_rope_scaling_that_the_family_s_class_ignores(converted, tmp_path, family):
+    from tests.support.published_files import Published
+
+    yarn = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64)
+    _, expected = Published(tmp_path, like(family, rope_scaling=yarn), seed=5).original()
+    metadata, tensors = read_gguf(converted(family)[0])
+    prefix = f"{FAMILIES[family].gguf_architecture}.rope.scaling"
+    scaling = {f"{prefix}.type": "yarn", f"{prefix}.factor": 4.0, f"{prefix}.original_context_length": 64}
+    tiny.assert_close(logits_of(write_gguf(tmp_path / "model.gguf", metadata | scaling, tensors)), expected, 2e-4)
