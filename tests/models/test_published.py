@@ -56,6 +56,11 @@ def test_mlx_copy(published, family, tmp_path):
     config = json.loads((source / "config.json").read_text())
     if family == "gpt-oss":
         config["rope_scaling"]["truncate"] = True  # which mlx-lm does, whatever the config says
+    if family == "qwen3-vl":  # mlx-lm looks for these only in the other section
+        config["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
+    if family == "gemma4":
+        config["vocab_size"] = config["text_config"]["vocab_size"]
+    (source / "config.json").write_text(json.dumps(config))
     model = _by_mlx_vlm(config) if needs_vlm(family) else _by_mlx_lm(source)
     tiny.quantize(model, config, lambda path: None if "vision" in path else tiny.mixed_widths(path))
     folder = tiny.save(tmp_path, config, dict(tree_flatten(model.parameters())))

@@ -103,7 +103,7 @@ def library_forgets_last_window() -> bool:
     """Tried on a tiny layer, so that a release of mlx-vlm that mends it is not corrected a second time."""
     size = 2 * OVERLAPPING_RATIO
     layer = Compressor(ModelConfig(hidden_size=size, qk_rope_head_dim=2), OVERLAPPING_RATIO, size)
-    layer.wkv.weight = layer.wgate.weight = mx.concatenate([mx.eye(size), mx.eye(size)[::-1]])
+    layer.wkv.weight = layer.wgate.weight = mx.sin(mx.arange(2 * size * size)).reshape(-1, size)
     inputs = mx.eye(size)[None]  # two windows
     at_once = layer(inputs, PoolingCache(OVERLAPPING_RATIO), 0)
     cache = PoolingCache(OVERLAPPING_RATIO)
