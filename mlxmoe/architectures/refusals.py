@@ -56,6 +56,7 @@ BUILT_IN = [
     BuiltIn("hidden_act", ("silu", "swish")),
     BuiltIn("hidden_act", _GELUS, f"{_GEMMAS} gpt_neox phi starcoder2"),
     BuiltIn("hidden_act", ("relu2",), "bitnet nanochat nemotron"),
+    BuiltIn("hidden_act", ("silu", "swish"), "qwen4_exp"),  # which reads it only for a gate
     BuiltIn("hidden_act", ("sqrelu",), "rwkv7"),
     BuiltIn("hidden_act", ("xielu",), "apertus"),
     BuiltIn("hidden_act", ("gegelu",), "phi3small"),

@@ -135,7 +135,7 @@ OWN = {
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_vl": _MROPE,
     "qwen3_vl_moe": _MROPE,
-    "qwen4_exp": _QWEN4,
+    "qwen4_exp": _QWEN4 | dict(output_gate_type="sigmoid"),
     "qwen4_moe": _QWEN4,
     "recurrent_gemma": dict(lru_width=64, attention_window_size=WINDOW, num_key_value_heads=1),
     "step3p5": _ALTERNATING | dict(share_expert_dim=32),
