@@ -67,12 +67,13 @@ def test_a_draft_stops_at_the_original_context(tmp_path, backend):
     """Phi-3.5-MoE's family. transformers never gives it the long factors, and mlx-lm never the short ones."""
     rope = FACTORS | dict(type="longrope", short_mscale=1.1, long_mscale=1.3)
     folder = tiny.write_model(tmp_path, "phimoe", rope_scaling=rope, original_max_position_embeddings=ORIGINAL)
+    prompt = IDS[:12] + [7] * 9
     options = dict(max_tokens=40, min_tokens=40, temperature=0, logprobs=2, logit_bias={7: 20})
     for experts in ("mapped", "streamed"):
         with mlxmoe.load(folder, backend=backend, experts=experts, dtype="float32") as model:
             tiny.assert_close(tiny.logits_of(model, IDS), tiny.reference_logits(folder, IDS))
-            drafted = list(mlxmoe.stream_generate(model, [7] * 21, **options))
-            plain = list(mlxmoe.stream_generate(model, [7] * 21, speculate=False, **options))
+            drafted = list(mlxmoe.stream_generate(model, prompt, **options))
+            plain = list(mlxmoe.stream_generate(model, prompt, speculate=False, **options))
         assert drafted[-1].stats.accepted_tokens > 20
         runners_up = [[chunk.top_logprobs[1][1] for chunk in reply] for reply in (drafted, plain)]
         tiny.assert_close(*runners_up, 1e-5)
