@@ -134,3 +134,14 @@ def test_claude_code_goes_on_after_a_pasted_picture(project, tmp_path):
     with serving(write_agent(tmp_path / "model", ["I cannot see it."])) as server:
         result = claude(project, server, [picture, {"type": "text", "text": "What is it?"}])[-1]
         assert (result["result"], server.metrics()["requests_total400"]) == ("I cannot see it.", 1)
+
+
+def test_claude_code_keeps_its_prefix_when_it_finds_a_tool(project, tmp_path, monkeypatch):
+    monkeypatch.setitem(CLAUDE_CODE, "ENABLE_TOOL_SEARCH", "true")
+    pieces = thinking_then(call("ToolSearch", query="select:NotebookEdit"))
+    runs_out_of_turns = pytest.raises(AssertionError, match="max_turns")  # as the script never stops searching
+    with serving(write_agent(tmp_path / "model", pieces)) as server, server.prompts() as prompts, runs_out_of_turns:
+        claude(project, server, "Edit the notebook.")
+    assert "notebook_path" not in prompts[0]
+    assert "notebook_path" in prompts[1]
+    assert prompts[1].startswith(prompts[0])
