@@ -96,7 +96,8 @@ def _add_defaults_of(config_class: Any, settings: Config) -> None:
         if is_about_the_model and has_default and field.name not in _DERIVED:
             settings.setdefault(field.name, copy.deepcopy(field.default))
     if hasattr(config_class, "rope_parameters"):
-        _add_default_rope(config_class().rope_parameters or {}, settings)
+        defaults = config_class(bos_token_id=None, eos_token_id=None)  # it warns of some default ids
+        _add_default_rope(defaults.rope_parameters or {}, settings)
     _derive_head_sizes(settings)
 
 
