@@ -83,7 +83,7 @@ def test_the_chat_and_the_manual_agree_with_the_options():
     ] == []
 
 
-@pytest.mark.parametrize("name", ["load", "list_models"])
+@pytest.mark.parametrize("name", ["load", "load_tokenizer"])
 def test_importing_prints_nothing(name):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TRANSFORMERS_")}
     done = subprocess.run([sys.executable, "-c", f"from mlxmoe import {name}"], env=environment, capture_output=True)
