@@ -80,18 +80,13 @@ def __getattr__(name: str) -> Any:
 
 
 def _import_mlx_lm() -> None:
-    """Before transformers, whose notice that torch is missing it turns off.
-
-    The import leaves MLX state in its thread, which aborts the process if that thread ends just before it does.
-    """
+    """The import leaves MLX state in its thread, which aborts the process if that thread ends just before it does."""
 
     def import_and_clear() -> None:
         import_module("mlx_lm")
         import_module("mlx.core").clear_streams()
 
-    if threading.current_thread() is threading.main_thread():
-        import_module("mlx_lm")
-    else:
+    if threading.current_thread() is not threading.main_thread():
         importer = threading.Thread(target=import_and_clear)
         importer.start()
         importer.join()

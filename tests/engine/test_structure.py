@@ -1,9 +1,6 @@
 """What docs/architecture.md promises of the engine's shape."""
 
-import os
 import re
-import subprocess
-import sys
 import traceback
 from dataclasses import fields
 from pathlib import Path
@@ -81,10 +78,3 @@ def test_the_chat_and_the_manual_agree_with_the_options():
     assert [
         each.name for each in fields(LoadOptions) + fields(GenerationOptions) if f"`{each.name}`" not in manual
     ] == []
-
-
-@pytest.mark.parametrize("name", ["load", "load_tokenizer"])
-def test_importing_prints_nothing(name):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("TRANSFORMERS_")}
-    done = subprocess.run([sys.executable, "-c", f"from mlxmoe import {name}"], env=environment, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
