@@ -85,7 +85,8 @@ async def test_a_long_name_ends_with_an_ellipsis(talker, tmp_path, size):
         assert line.rstrip().endswith("…")
 
 
-async def test_every_completion_can_be_read_at_80_columns(talker, tmp_path):
+async def test_every_completion_can_be_read_at_80_columns(talker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a long path would wrap, and Ctrl+U clears one row
     for number in range(200):
         (tmp_path / f"file-{number:03}").touch()
     async with chatting(talker, size=NARROW) as user:
@@ -96,7 +97,7 @@ async def test_every_completion_can_be_read_at_80_columns(talker, tmp_path):
         await user.settle()
         assert set(SETTABLE) <= set(user.screen.split())
         await user.press("ctrl+u")
-        await user.paste(f"/read {tmp_path}/file")
+        await user.paste("/read file")
         await user.settle()
         assert f"{200 - user.screen.count('file-')} more" in user.screen
         await user.press("ctrl+u")
