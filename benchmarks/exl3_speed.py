@@ -23,7 +23,7 @@ import mlxmoe
 from mlxmoe.bench import page_cache
 from mlxmoe.formats import safetensors
 from mlxmoe.formats.config import write_json
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import CODEBOOKS, MULTIPLIERS
 
@@ -58,7 +58,7 @@ def tensors() -> dict[str, tuple[str, Shape]]:
     return found
 
 
-def values(name: str, size: int, rng: np.random.Generator) -> Host:
+def values(name: str, size: int, rng: np.random.Generator) -> HostArray:
     kind = name.rpartition(".")[2]
     if kind in MULTIPLIERS:
         return np.array(MULTIPLIERS[kind], np.uint32)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import mlxmoe
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.kernels import reencode
 
 WINDOW = 256

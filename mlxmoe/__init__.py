@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from mlxmoe.api import batch_generate, describe, generate, load, load_tokenizer, stream_generate
     from mlxmoe.bench.recommendations import Recommendation, recommend
     from mlxmoe.files import decode_text
-    from mlxmoe.formats.library import LocalModel, list_models
+    from mlxmoe.hub.library import LocalModel, list_models
     from mlxmoe.kv.labels import forget_prefixes
+    from mlxmoe.loader.description import Description
     from mlxmoe.model import Model
-    from mlxmoe.models.description import Description
     from mlxmoe.options import check_options
     from mlxmoe.progress import Progress
     from mlxmoe.stats import Chunk, Completion, Stats
@@ -56,8 +56,8 @@ __all__ = [
 _HOMES = {  # of those that are not in `api`
     "Chunk": "stats",
     "Completion": "stats",
-    "Description": "models.description",
-    "LocalModel": "formats.library",
+    "Description": "loader.description",
+    "LocalModel": "hub.library",
     "Model": "model",
     "Progress": "progress",
     "Recommendation": "bench.recommendations",
@@ -65,7 +65,7 @@ _HOMES = {  # of those that are not in `api`
     "check_options": "options",
     "decode_text": "files",
     "forget_prefixes": "kv.labels",
-    "list_models": "formats.library",
+    "list_models": "hub.library",
     "recommend": "bench.recommendations",
 }
 _WITHOUT_MLX_LM = ("files", "kv.labels", "options", "progress", "stats")

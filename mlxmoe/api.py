@@ -8,6 +8,8 @@ from typing import Any, Literal, overload
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.convert.copies import surviving_copy
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.follower import Follower
 from mlxmoe.distributed.launch import join, rank_count
 from mlxmoe.distributed.worker import follow
@@ -15,12 +17,10 @@ from mlxmoe.engine.client import Client
 from mlxmoe.engine.engine import Request
 from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import Error, OptionError
-from mlxmoe.formats.copies import surviving_copy
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source, open_tokenizer, peek
+from mlxmoe.hub.source import Source, open_tokenizer, peek
+from mlxmoe.loader import description
+from mlxmoe.loader.description import Description
 from mlxmoe.model import Model, engine_of
-from mlxmoe.models import description
-from mlxmoe.models.description import Description
 from mlxmoe.options import GenerationOptions, LoadOptions
 from mlxmoe.progress import Progress, TerminalReport
 from mlxmoe.stats import Chunk, Completion

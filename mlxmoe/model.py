@@ -9,6 +9,8 @@ from typing import Any, Self
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlxmoe.convert.copies import prepare
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.parallel import ExpertParallel
 from mlxmoe.distributed.peers import invite
 from mlxmoe.engine.engine import Engine
@@ -16,18 +18,16 @@ from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.thread import EngineThread
 from mlxmoe.experts.plan import CONTEXT_OPTION
 from mlxmoe.formats import tokenizer as tokenizers
-from mlxmoe.formats.copies import prepare
 from mlxmoe.formats.generation_config import recommended_sampling
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source
+from mlxmoe.hub.source import Source
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.kernels.interface import Interrupted
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.identity import identity
-from mlxmoe.models.description import check_fits
-from mlxmoe.models.loading import LoadedModel, Watch, survey
-from mlxmoe.models.tuning import Tuning
+from mlxmoe.loader.description import check_fits
+from mlxmoe.loader.loading import LoadedModel, Watch, plan_load
+from mlxmoe.loader.tuning import Tuning
 from mlxmoe.options import LoadOptions, whole_number
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import parse_size
@@ -68,10 +68,10 @@ class Model:
         self._sampling = recommended_sampling(checkpoint.generation_config, source, report)
         checkpoint = peers.agree_on(checkpoint, backend) if peers else checkpoint
         tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
-        found = survey(checkpoint, backend, options, report, tuning, may_record=not watch)
+        load_plan = plan_load(checkpoint, backend, options, report, tuning, may_record=not watch)
         size = options.disk_cache
         disk = DiskCache(identity(checkpoint, backend, options), size, tell) if size else None
-        self._runner = ModelRunner(LoadedModel(checkpoint, found, report, wrap, watch), disk)
+        self._runner = ModelRunner(LoadedModel(checkpoint, load_plan, report, wrap, watch), disk)
         opened.callback(self._runner.close)
         if peers:
             peers.wait_until_loaded()

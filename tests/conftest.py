@@ -13,7 +13,7 @@ from huggingface_hub import constants
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.engine.draft_costs import DraftCosts
-from mlxmoe.formats import transfers
+from mlxmoe.hub import transfers
 from mlxmoe.kernels.metal import library
 from tests.support import tiny
 from tests.support.hub import Hub

@@ -10,8 +10,8 @@ from typing import Any
 
 from mlxmoe import api
 from mlxmoe.bench.texts import PASSAGE
+from mlxmoe.loader.tuning import Choices
 from mlxmoe.model import Model, engine_of
-from mlxmoe.models.tuning import Choices
 from mlxmoe.stats import Chunk
 
 STRETCH = 0.2  # seconds of decoding that make one sample, or one token if that is longer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxmoe.bench import bandwidth
-from mlxmoe.models.description import Description
+from mlxmoe.loader.description import Description
 
 SHARE_REACHED = 0.6  # of the memory's bandwidth: about what the native kernels reach, and assumed of Metal
 EXAMPLE_CACHE = 0.25  # of the experts, where the plan does not stream them

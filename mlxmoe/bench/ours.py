@@ -59,7 +59,7 @@ def run(source: str, options: dict[str, Any], job: Job) -> Run:
         if job.workload.speculate:  # afterwards, so that it changes no other figure
             for sample in samples:
                 sample.update(subject.speculate(job.prompts[sample["prompt"]], job.workload.max_tokens))
-        stats, tuned = model.stats(), engine_of(model).runner.model.survey.tuned
+        stats, tuned = model.stats(), engine_of(model).runner.model.load_plan.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
     facts |= {"direct_io": stats.direct_io, "tuned": tuned}
     return facts | {"ranks": list(map(asdict, stats.ranks)), "samples": samples}

@@ -9,7 +9,7 @@ import numpy as np
 from mlxmoe.bench.ours import decode_together
 from mlxmoe.errors import ComputeError, ContextError, OptionError
 from mlxmoe.experts.plan import CHUNK
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.model import Model
 
 TOKENS = 512
@@ -75,7 +75,7 @@ def decode_perplexity(model: Model, sequences: Sequences, on_step: Callable[[], 
     return _perplexity(losses)
 
 
-def _losses(logits: Host, following: Sequence[int]) -> list[float]:
+def _losses(logits: HostArray, following: Sequence[int]) -> list[float]:
     losses = []
     for row, token in zip(logits, following, strict=True):
         top = row.max()

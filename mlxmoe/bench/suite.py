@@ -14,13 +14,13 @@ from mlxmoe.bench.perplexity import TOKENS, perplexity
 from mlxmoe.bench.results import Result
 from mlxmoe.bench.texts import PASSAGE
 from mlxmoe.bench.workload import Job, Run, Workload, medians
+from mlxmoe.convert.copies import folder_for_mlx_lm, prepare
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.launch import rank_count
 from mlxmoe.errors import CapacityError, ContextError, Error, OptionError
-from mlxmoe.formats.copies import folder_for_mlx_lm, prepare
 from mlxmoe.formats.gguf.reader import is_gguf
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import locate, open_checkpoint
-from mlxmoe.models.description import Description
+from mlxmoe.hub.source import locate, open_checkpoint
+from mlxmoe.loader.description import Description
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.text.prompts import make_prompt

@@ -11,9 +11,9 @@ from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, T
 from mlxmoe.bench.kernels import converted_speed
 from mlxmoe.errors import OptionError
 from mlxmoe.experts.plan import Plan
-from mlxmoe.formats.source import Source
+from mlxmoe.hub.source import Source
+from mlxmoe.loader.tuning import Choices, Tuning, in_words
 from mlxmoe.model import Model, engine_of
-from mlxmoe.models.tuning import Choices, Tuning, in_words
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.stats import Stats

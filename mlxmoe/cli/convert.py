@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mlxmoe.formats.copies import convert
-    from mlxmoe.formats.recipe import Recipe
+    from mlxmoe.convert.copies import convert
+    from mlxmoe.convert.recipe import Recipe
 
     destination = flags.folder_to_write(arguments.destination, "an MLX model")
     with TerminalReport() as report:

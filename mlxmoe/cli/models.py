@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mlxmoe.formats import removal
+    from mlxmoe.hub import removal
 
     if arguments.remove is not None:
         plan = removal.plan_copy_removal(arguments.remove)
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print(model: "mlxmoe.LocalModel") -> None:
-    from mlxmoe.formats import stores
+    from mlxmoe.hub import stores
 
     print(f"{format_size(model.size_bytes):>8}  {model.origin:12}  {model.name}")
     if model.problem:

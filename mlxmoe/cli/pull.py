@@ -10,7 +10,7 @@ from mlxmoe.progress import TerminalReport
 from mlxmoe.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlxmoe.formats.reference import Reference
+    from mlxmoe.hub.reference import Reference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _reference(name: str) -> "Reference":
-    from mlxmoe.formats import library, stores
-    from mlxmoe.formats.reference import Reference
+    from mlxmoe.hub import library, stores
+    from mlxmoe.hub.reference import Reference
 
     if reference := Reference.parse(name):
         return reference
@@ -33,10 +33,10 @@ def _reference(name: str) -> "Reference":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mlxmoe.formats import hub, library, source, stores
+    from mlxmoe.hub import library, repositories, source, stores
 
     reference = _reference(arguments.source)
-    before = hub.cached(reference)
+    before = repositories.cached(reference)
     with TerminalReport() as report:
         path = source.pull(reference, report)
         source.warn_of_adapter(arguments.source, path, report)

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mlxmoe.formats import copies, removal
+    from mlxmoe.convert import copies
+    from mlxmoe.hub import removal
 
     plan = None
     if arguments.disk_cache:

@@ -17,20 +17,20 @@ import mlxmoe
 from mlxmoe import machine
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.bench.kernels import AFFINE, expert_speed
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.formats.config import write_json
-from mlxmoe.formats.copies import convert
 from mlxmoe.formats.files import Files
-from mlxmoe.formats.recipe import Recipe
 from mlxmoe.formats.tensors import Region, Stored
 from mlxmoe.kernels import native, reference
 from mlxmoe.kernels.backends import start_backend
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import MIXED, Exl3
 from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
 from mlxmoe.kernels.metal import check as metal
 from mlxmoe.kernels.metal.blocks import KINDS
-from mlxmoe.kernels.native.recording.steps import CachedShape, Steps, fresh
+from mlxmoe.kernels.recording.steps import CachedShape, Steps, fresh
 from mlxmoe.kernels.samples import EXL3_ENCODINGS, MLX_ENCODINGS, NATIVE_ENCODINGS, Sample, relative_error, row_unit
 from mlxmoe.kv.host import HostCache
 
@@ -117,8 +117,8 @@ def _matmul_error(instruction_set: str, exact: bool) -> float:
 
 def _attention_error(instruction_set: str) -> float:
     from mlxmoe.kernels.native.processor import Processor
-    from mlxmoe.kernels.native.recording.layout import Layout
-    from mlxmoe.kernels.native.recording.program import Frame, Program, Segment
+    from mlxmoe.kernels.native.program import Frame, Program, Segment
+    from mlxmoe.kernels.recording.layout import Layout
 
     rng, steps, tokens = np.random.default_rng(0), Steps(), 70
     arrays = [rng.standard_normal((tokens, heads, 72), np.float32) / 2 for heads in (4, 2, 2)]
@@ -183,7 +183,7 @@ def _placement_checks(folder: Path, backends: list[str]) -> Iterator[Result]:
     def error(backend: str, **placement: object) -> float:
         with mlxmoe.load(folder / "aligned", backend=backend, dtype="float32", warm_start=False, **placement) as loaded:
             cache = loaded.new_cache()
-            logits: Host = np.concatenate([loaded.forward(ids[:-1], cache), loaded.forward(ids[-1:], cache)])
+            logits: HostArray = np.concatenate([loaded.forward(ids[:-1], cache), loaded.forward(ids[-1:], cache)])
         return relative_error(logits, expected)
 
     for backend in backends:

@@ -75,18 +75,18 @@ def run(arguments: argparse.Namespace) -> int:
     # Callers never meet the chat's prefixes, or those of a server that has another key.
     options["cache_scope"] = "server " + hashlib.sha256((key or "").encode()).hexdigest()
     disk_bytes = LoadOptions.from_keywords(options).disk_cache
-    from mlxmoe.server.catalog import Catalog, Offer
-    from mlxmoe.server.host import Host
+    from mlxmoe.server.catalog import Catalog, ModelEntry
+    from mlxmoe.server.host import ModelHost
     from mlxmoe.server.listening import Server, listen, turn_away, url_of
     from mlxmoe.server.service import Service
     from mlxmoe.server.status_line import StatusLine
 
     name = _public_name(source)
-    catalog = Catalog(Offer(name, source, options, prompt_format), arguments.models)
+    catalog = Catalog(ModelEntry(name, source, options, prompt_format), arguments.models)
     # The port is taken first, so that a busy one is reported before a download.
     with listen(access.host, port) as listener, TerminalReport() as report:
         try:
-            host = Host(catalog, report, minutes and 60 * minutes)
+            host = ModelHost(catalog, report, minutes and 60 * minutes)
         except KeyboardInterrupt:
             turn_away(listener)
             raise

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if rank_count() > 1:
         raise OptionError("A model that is spread over ranks cannot be tuned. Run this without mlx.launch.")
     from mlxmoe.bench.tune import tune
-    from mlxmoe.models.tuning import forget
+    from mlxmoe.loader.tuning import forget
 
     if arguments.reset:
         forgotten = forget(source)
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _table(result: dict[str, Any]) -> Iterator[str]:
-    from mlxmoe.models.tuning import in_words
+    from mlxmoe.loader.tuning import in_words
 
     chosen = result["chosen"]
     yield f"{result['source']}: {result['backend']}, {result['placement']}, about {result['decode_tok_s']:.3g} tok/s\n"

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mlxmoe.distributed.wire import Body
-from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host, numpy_type
+from mlxmoe.kernels.dtypes import FLOAT_TYPES, HostArray, numpy_type
 
 _WORK = struct.Struct("<6I")
 _RESULT = struct.Struct("<2I5Q")
@@ -16,9 +16,9 @@ _RESULT = struct.Struct("<2I5Q")
 class Work(NamedTuple):
     layer: int
     dtype: str
-    x: Host  # [tokens, D]
-    chosen: Host  # [tokens, k]
-    predicted: Host | None  # the next layer's likely choices
+    x: HostArray  # [tokens, D]
+    chosen: HostArray  # [tokens, k]
+    predicted: HostArray | None  # the next layer's likely choices
 
     def in_parts(self, tokens: int) -> Iterator["Work"]:
         for part in (slice(at, at + tokens) for at in range(0, len(self.x), tokens)):
@@ -51,7 +51,7 @@ class Figures(NamedTuple):
     bytes_read: int
 
 
-def pack_result(figures: Figures, outputs: list[Host]) -> bytes:
+def pack_result(figures: Figures, outputs: list[HostArray]) -> bytes:
     """`outputs` has a row for each choice that fell to this rank, in the order of the choices."""
     return b"".join([_RESULT.pack(*figures), *map(_raw, outputs)])
 
@@ -60,5 +60,5 @@ def unpack_result(body: Body) -> tuple[Figures, Body]:
     return Figures(*_RESULT.unpack_from(body)), body[_RESULT.size :]
 
 
-def _raw(array: Host) -> memoryview:
+def _raw(array: HostArray) -> memoryview:
     return np.ascontiguousarray(array).data

@@ -15,7 +15,7 @@ from mlxmoe.distributed.peers import Peers
 from mlxmoe.distributed.shard import Shard
 from mlxmoe.experts.activity import by_token
 from mlxmoe.experts.manager import ExpertManager
-from mlxmoe.kernels.dtypes import Host, from_host, type_name
+from mlxmoe.kernels.dtypes import HostArray, from_host, type_name
 from mlxmoe.stats import RankStats
 
 
@@ -43,7 +43,7 @@ class OwnExperts:
         y = store.run(layer, self._manager.kernels[layer], inputs, experts, partial(self._predicted, work))
         return y.reshape(chosen.size, -1).astype(x.dtype)
 
-    def run_on_host(self, work: Work) -> Host | None:
+    def run_on_host(self, work: Work) -> HostArray | None:
         """The same without MLX, for a recorded model."""
         tokens, chosen = self._shard.choices(work.layer, work.chosen)
         if not chosen.size:
@@ -52,7 +52,7 @@ class OwnExperts:
         self._manager.fill(work.layer, work.x if tokens is None else work.x[tokens], chosen, self._predicted(work), y)
         return y.reshape(chosen.size, -1)
 
-    def _predicted(self, work: Work) -> Host | None:
+    def _predicted(self, work: Work) -> HostArray | None:
         if work.predicted is None or not self._wants_prediction:
             return None
         likely = self._shard.choices(work.layer + 1, work.predicted)[1]
@@ -98,7 +98,7 @@ class ExpertParallel:
         places = owners.argsort(kind="stable").argsort().reshape(experts.shape)
         return mx.concatenate(outputs)[mx.array(places)]
 
-    def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
+    def fill(self, layer: int, x: HostArray, chosen: HostArray, predicted: HostArray | None, y: HostArray) -> None:
         work, owners = Work(layer, "float32", x, chosen, predicted), self._owners[layer][chosen].reshape(-1)
         request = self._peers.start(work) if owners.any() else None
         rows, order, count = y.reshape(len(owners), -1), owners.argsort(kind="stable"), 0

@@ -15,8 +15,8 @@ from mlxmoe.distributed.shard import Shard
 from mlxmoe.distributed.wire import Body, Kind, Part
 from mlxmoe.errors import RankError
 from mlxmoe.formats.checkpoint import Checkpoint
-from mlxmoe.formats.source import Source
-from mlxmoe.kernels.dtypes import Host, numpy_type
+from mlxmoe.hub.source import Source
+from mlxmoe.kernels.dtypes import HostArray, numpy_type
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 
@@ -64,7 +64,7 @@ class Peers:
         self.exchanged_bytes += len(body)
         return self._link.ask(Kind.COMPUTE, body)
 
-    def outputs(self, request: Request, dtype: str, check: Callable[[], object]) -> Host:
+    def outputs(self, request: Request, dtype: str, check: Callable[[], object]) -> HostArray:
         """The elements of all their experts' outputs, rank after rank."""
         found = self._results(request, check)
         self.exchanged_bytes += sum(map(len, found))

@@ -8,7 +8,7 @@ import numpy as np
 from mlxmoe.errors import RankError
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.tensors import Decoded, Stored, Tensor
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 
 
 class Shard:
@@ -21,7 +21,9 @@ class Shard:
         # Rank 0, which has the rest of the model too, never gets more than another.
         edges = [[count * each // size for each in range(size + 1)] for count in counts]
         self.held = [slice(layer[rank], layer[rank + 1]) for layer in edges]
-        self.owners: list[Host] = [np.repeat(np.arange(size), np.diff(layer)) for layer in edges]  # [layer][expert]
+        self.owners: list[HostArray] = [
+            np.repeat(np.arange(size), np.diff(layer)) for layer in edges
+        ]  # [layer][expert]
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -42,7 +44,7 @@ class Shard:
             tensors = {path: tensor for path, tensor in tensors.items() if path.startswith(within)}
         return whole.having(matrices, tensors, shard_name=f"-{self.rank}-of-{self.size}")
 
-    def choices(self, layer: int, chosen: Host) -> tuple[Host | None, Host]:
+    def choices(self, layer: int, chosen: HostArray) -> tuple[HostArray | None, HostArray]:
         """This rank's among a router's choices, [tokens, k], as its store numbers them, after each one's token.
 
         One token's are a single row, which needs no list of tokens. Otherwise each has a row to itself.

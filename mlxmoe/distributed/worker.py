@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
+from mlxmoe.convert.copies import prepare
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.follower import Follower
 from mlxmoe.distributed.identity import identify
 from mlxmoe.distributed.messages import Work, pack_result
@@ -19,13 +21,11 @@ from mlxmoe.distributed.shard import Shard
 from mlxmoe.distributed.wire import Kind, Part
 from mlxmoe.errors import Error
 from mlxmoe.experts.manager import IDLE_SECONDS
-from mlxmoe.formats.copies import prepare
-from mlxmoe.formats.recipe import Recipe
-from mlxmoe.formats.source import Source
+from mlxmoe.hub.source import Source
 from mlxmoe.kernels.backends import choose_backend
-from mlxmoe.kernels.dtypes import Host, from_host, to_host
+from mlxmoe.kernels.dtypes import HostArray, from_host, to_host
 from mlxmoe.kernels.interface import Interrupted
-from mlxmoe.models.loading import LoadedModel, survey
+from mlxmoe.loader.loading import LoadedModel, plan_load
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress
 
@@ -96,23 +96,23 @@ class _Worker:
         given = first_options if self._own_options is None else self._own_options
         self._options = own = LoadOptions.from_keywords(given | changed)
         self._backend, self._said = choose_backend(own.backend), ""
-        found = self._source if source == first_source else source
+        load_plan = self._source if source == first_source else source
         self._checkpoint = prepare(
-            found, Recipe(own.bits, own.expert_bits), self._backend, self._report, dtype=own.dtype
+            load_plan, Recipe(own.bits, own.expert_bits), self._backend, self._report, dtype=own.dtype
         )
         return json.dumps(identify(self._checkpoint, self._backend, own)).encode()
 
     def _load(self) -> bytes:
         self._before_loading(self._checkpoint.files)
         shard = Shard(self._checkpoint, self._link.rank, self._link.size)
-        found = survey(shard.checkpoint, self._backend, self._options, self._report, experts_only=True)
-        self._model = LoadedModel(shard.checkpoint, found, self._report)
+        load_plan = plan_load(shard.checkpoint, self._backend, self._options, self._report, experts_only=True)
+        self._model = LoadedModel(shard.checkpoint, load_plan, self._report)
         self._model.context.stop_on, self._own = [self._link.ended], OwnExperts(self._model.manager, shard)
         return pack_result(self._own.figures(), [])
 
     def _compute(self, work: Work) -> bytes:
         assert self._model
-        manager, outputs = self._model.manager, list[Host]()
+        manager, outputs = self._model.manager, list[HostArray]()
         manager.heed_pressure()
         manager.before_pass(kv_bytes=0, ends_loan=False)
         manager.context.is_decoding = len(work.x) < CLEAR_FROM

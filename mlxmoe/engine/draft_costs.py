@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 
 # Costs are for each drafted token, in plain steps.
 PRIOR = 0.3
@@ -42,7 +42,7 @@ class DraftCosts:
         likeness = np.minimum(self._lengths / drafted, drafted / self._lengths) ** 2
         self._per_token += LEARNING * likeness * (cost - self._per_token)
 
-    def best_length(self, chances: Host, recomputes: bool) -> int:
+    def best_length(self, chances: HostArray, recomputes: bool) -> int:
         """For the most tokens a second; 0 if no draft pays. `chances` are that it is right up to each token.
 
         `recomputes` is whether a wrong draft costs another pass, over the tokens that were right.

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 
 CATCH_UP = 32  # tokens; of any more that have come at once, such as a prompt, only these last ones are matched
 # Guesses are scored in classes, by the length of the match that they came from.
@@ -18,11 +18,13 @@ class Drafter:
 
     def __init__(self, ends: Collection[int]) -> None:
         self._ends, self._tokens = ends, np.empty(0, np.int32)
-        self._matches: Host = np.empty(0, np.int32)  # for each position, how many tokens before it are the last ones
+        self._matches: HostArray = np.empty(
+            0, np.int32
+        )  # for each position, how many tokens before it are the last ones
         self._source = self._matched = 0  # the position of the best match, and its length
         self._right, self._guesses = PRIOR * PRIOR_WEIGHT, np.full(len(PRIOR), float(PRIOR_WEIGHT))
 
-    def guess(self, tokens: list[int], most: int) -> tuple[list[int], Host]:
+    def guess(self, tokens: list[int], most: int) -> tuple[list[int], HostArray]:
         """What may follow `tokens`, which only ever grow; and for each, the chance that all is right up to it."""
         self._follow(tokens)
         # A match may overlap the end, as when a line repeats.
@@ -51,5 +53,5 @@ class Drafter:
         self._guesses[own] = self._guesses[own] * MEMORY + 1
 
 
-def _class_of(lengths: Host | int) -> Host:
+def _class_of(lengths: HostArray | int) -> HostArray:
     return np.asarray(SHORTEST_OF_CLASS.searchsorted(lengths, side="right") - 1)

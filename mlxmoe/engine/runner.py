@@ -18,8 +18,8 @@ from mlxmoe.experts.plan import CHUNK, Plan
 from mlxmoe.kv.cache import Cache, Mark
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
-from mlxmoe.models.loading import LoadedModel
-from mlxmoe.models.tuning import Choices
+from mlxmoe.loader.loading import LoadedModel
+from mlxmoe.loader.tuning import Choices
 
 CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
 # Tokens. Metal's attention for decoding takes up to 8 queries, and more would go to its prefill kernel.
@@ -48,11 +48,11 @@ class Output:
 
 class ModelRunner:
     def __init__(self, model: LoadedModel, disk: DiskCache | None = None) -> None:
-        self.model, self.vocabulary, self._manager = model, model.survey.anatomy.vocabulary, model.manager
+        self.model, self.vocabulary, self._manager = model, model.load_plan.profile.vocabulary, model.manager
         self.kv = KVCacheManager(model.make_cache, model.manager, model.options, disk)
-        self._submitter = Submitter(model.survey, model.context)
+        self._submitter = Submitter(model.load_plan, model.context)
         self._steps = 0
-        self._short_context = model.survey.anatomy.short_context or sys.maxsize
+        self._short_context = model.load_plan.profile.short_context or sys.maxsize
         if model.backend.is_lazy:
             model.context.submit = self._submitter.layer
 
@@ -68,8 +68,8 @@ class ModelRunner:
     @property
     def longest_draft(self) -> int:
         """0 with sparsity, which chooses for all the tokens of a pass together."""
-        survey = self.model.survey
-        return 0 if survey.options.routers is not None else LONGEST_DRAFT[survey.backend]
+        load_plan = self.model.load_plan
+        return 0 if load_plan.options.routers is not None else LONGEST_DRAFT[load_plan.backend]
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this many tokens has LongRoPE's long factors."""
@@ -186,7 +186,7 @@ class ModelRunner:
 
     def reconfigure(self, changes: Choices) -> None:
         """Go on as if loaded with these options too, which must be among those that are tuned."""
-        options = self.model.options = replace(self.model.survey.options, **changes)
+        options = self.model.options = replace(self.model.load_plan.options, **changes)
         self._submitter.configure(options)
         self.model.backend.use_threads(options.threads or machine.usable_cores())
         self._manager.reconfigure(options)

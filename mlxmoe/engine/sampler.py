@@ -14,7 +14,7 @@ from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
 from mlxmoe.engine.processors import apply_processors
 from mlxmoe.errors import OptionError
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.options import GenerationOptions
 from mlxmoe.text.constraints import Constraint, Stage
 
@@ -147,7 +147,7 @@ class _HostDraw:
         place = totals.searchsorted([self._random.random() * totals[-1]], side="right")
         return place if tokens is None else tokens[place]
 
-    def allowed(self, logits: Host) -> Host | None:
+    def allowed(self, logits: HostArray) -> HostArray | None:
         """The tokens that pass mlx-lm's filters, or None for all. The largest logit is 0."""
         top_p, top_k, min_p = self._options.top_p, self._options.top_k, self._options.min_p
         if top_p == 1 and min_p == 0 and not 0 < top_k < len(logits):

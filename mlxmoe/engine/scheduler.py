@@ -7,8 +7,8 @@ from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
-from mlxmoe.kv.checkpoints import INTERVAL, LIKELY
 from mlxmoe.kv.keys import BLOCK, Tree
+from mlxmoe.kv.snapshots import INTERVAL, LIKELY
 from mlxmoe.text.prompts import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.cache import Cache, arrays_in, arrays_of, leaves
-from mlxmoe.models.loading import Survey
+from mlxmoe.loader.loading import LoadPlan
 from mlxmoe.options import LoadOptions
 
 # By default a command buffer ends after 40 or 50 kernels, or as many million elements, of which a stack of experts has
@@ -25,13 +25,13 @@ LAYERS_FROM = 64  # tokens of prefill
 
 
 class Submitter:
-    def __init__(self, found: Survey, context: ForwardContext) -> None:
+    def __init__(self, load_plan: LoadPlan, context: ForwardContext) -> None:
         self._context = context
         # Weights that are cast for each step would all be held until a large buffer ends.
-        self._may_use_large = found.backend == "mlx" and not found.casts_weights
+        self._may_use_large = load_plan.backend == "mlx" and not load_plan.casts_weights
         self._limits = {name: limit for name, limit in LARGE_BUFFERS.items() if name not in os.environ}
         self._unfinished: deque[mx.array] = deque()  # one for each part, evaluated when that is
-        self.configure(found.options)
+        self.configure(load_plan.options)
 
     def configure(self, options: LoadOptions) -> None:
         self._large_buffers = options.large_command_buffers and self._may_use_large

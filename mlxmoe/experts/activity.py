@@ -7,13 +7,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 
 ON_DISK, IN_MEMORY, FIRING, READING = b".o#>"
 _AS_IN_STATS = ("resident_hits", "bytes_read", "prefetches", "wasted_prefetches", "read_s")
 
 
-def by_token(experts: mx.array | Host) -> Host:
+def by_token(experts: mx.array | HostArray) -> HostArray:
     """A router's choices, [..., k], read back as [tokens, k]."""
     return np.array(experts).reshape(-1, experts.shape[-1])
 
@@ -36,10 +36,10 @@ class Activity:
         self._firing: dict[int, list[int]] = {}
         self._deferred = Routing([], [])
 
-    def fire(self, layer: int, experts: Host) -> None:
+    def fire(self, layer: int, experts: HostArray) -> None:
         self._firing[layer] = experts.tolist()
 
-    def hit(self, layer: int, chosen: Host) -> None:
+    def hit(self, layer: int, chosen: HostArray) -> None:
         """Count a layer's choices, [tokens, k], all of which were in memory."""
         count = len(np.unique(chosen)) if len(chosen) > 1 else chosen.size
         self.hits += count

@@ -28,7 +28,7 @@ from mlxmoe.experts.wired_limit import MemoryLimits
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.direct_io import PieceReader
 from mlxmoe.formats.files import Files
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import Backend, ExpertKernel, ForwardContext
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -50,7 +50,7 @@ class Experts(Protocol):
     def wants_prediction(self, layer: int) -> bool:
         """Whether `fill` would like to know what the next layer will choose. Ask once before each."""
 
-    def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
+    def fill(self, layer: int, x: HostArray, chosen: HostArray, predicted: HostArray | None, y: HostArray) -> None:
         """`run` for a recording: y [tokens, k, D] gets the outputs of the experts chosen for x [tokens, D]."""
 
     def resize(self, size: int, tokens_held: int) -> None: ...
@@ -187,7 +187,7 @@ class ExpertManager:
     def wants_prediction(self, layer: int) -> bool:
         return self.store.wants_prediction(layer)
 
-    def fill(self, layer: int, x: Host, chosen: Host, predicted: Host | None, y: Host) -> None:
+    def fill(self, layer: int, x: HostArray, chosen: HostArray, predicted: HostArray | None, y: HostArray) -> None:
         self.heed_pressure()
         for slots in self.store.waves(layer, chosen, predicted):
             self.kernels[layer].fill(x, chosen, slots, y)  # type: ignore[attr-defined]

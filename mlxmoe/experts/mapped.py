@@ -11,10 +11,10 @@ from mlxmoe.experts.policy import Usage
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.files import Files, can_share
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor
-from mlxmoe.kernels.dtypes import Host, to_host
+from mlxmoe.kernels.dtypes import HostArray, to_host
 from mlxmoe.kernels.interface import ExpertKernel, Weights
 
-Predict = Callable[[], mx.array | Host | None]  # the next layer's likely experts, [..., k], if they are wanted
+Predict = Callable[[], mx.array | HostArray | None]  # the next layer's likely experts, [..., k], if they are wanted
 
 
 class MappedWeights:
@@ -23,10 +23,10 @@ class MappedWeights:
         self.encoding, self.shape = matrix.encoding, matrix.shape
         self.was_copied = False
 
-    def on_host(self, index: int | None = None) -> Mapping[str, Host]:
+    def on_host(self, index: int | None = None) -> Mapping[str, HostArray]:
         return {name: self._on_host(part, index) for name, part in self._parts.items()}
 
-    def _on_host(self, part: Tensor, index: int | None) -> Host:
+    def _on_host(self, part: Tensor, index: int | None) -> HostArray:
         if isinstance(part, Stored) and not self._may_map:
             return self._files.copy(part)
         if isinstance(part, Stored | Ragged) and index is not None:
@@ -41,7 +41,7 @@ class MappedWeights:
         self.was_copied |= bool(copied)
         return {name: copied[name] if array is None else array for name, array in shared.items()}
 
-    def watch(self, on_move: Callable[[int, Mapping[str, Host]], None]) -> None:
+    def watch(self, on_move: Callable[[int, Mapping[str, HostArray]], None]) -> None:
         """They never move."""
 
 
@@ -82,7 +82,7 @@ class MappedStore:
     def wants_prediction(self, layer: int) -> bool:
         return False
 
-    def waves(self, layer: int, chosen: Host, predicted: Host | None) -> Iterable[Host]:
+    def waves(self, layer: int, chosen: HostArray, predicted: HostArray | None) -> Iterable[HostArray]:
         self._activity.hit(layer, chosen)
         self._note(layer, chosen)
         return (chosen,)
@@ -96,7 +96,7 @@ class MappedStore:
         for layer, experts in zip(routing.layers, routing.experts, strict=True):
             self._note(layer, experts)
 
-    def _note(self, layer: int, chosen: mx.array | Host) -> None:
+    def _note(self, layer: int, chosen: mx.array | HostArray) -> None:
         """What to keep if the model starts to stream. Passes of one token are left out, to cost decoding nothing."""
         if chosen.size > chosen.shape[-1]:
             self._usage.record(layer, by_token(chosen))

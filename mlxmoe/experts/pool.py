@@ -14,7 +14,7 @@ from mlxmoe.experts.policy import ExpertId, SlotPolicy, Usage
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.direct_io import LONGEST_READ, Piece
 from mlxmoe.formats.tensors import Region
-from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type
+from mlxmoe.kernels.dtypes import HostArray, allocate, itemsize, numpy_type
 from mlxmoe.kernels.encodings import Shape
 
 
@@ -33,7 +33,7 @@ class _Slots:
         self._dtype, self._type, self._shape = dtype, numpy_type(dtype), shape
         self._block, self._is_dense = block, is_dense
         size = itemsize(dtype) * math.prod(shape)
-        self._bytes: Host = np.empty((0, size if is_dense else _padded(size, block)), np.uint8)
+        self._bytes: HostArray = np.empty((0, size if is_dense else _padded(size, block)), np.uint8)
         if not is_dense:
             self._memory = pages.reserve(most * self._bytes.shape[1] + block)
             self._first = -np.frombuffer(self._memory, np.uint8).ctypes.data % block
@@ -59,10 +59,10 @@ class _Slots:
         self._is_aligned = self._bytes.ctypes.data % self._block == width % self._block == 0
         self.starts = (self.starts + [0] * count)[:count]
 
-    def __getitem__(self, slot: int) -> Host:
+    def __getitem__(self, slot: int) -> HostArray:
         return np.ndarray(self._shape, self._type, self._bytes[slot], self.starts[slot])
 
-    def pieces(self, region: Region | Host, slot: int) -> list[Piece]:
+    def pieces(self, region: Region | HostArray, slot: int) -> list[Piece]:
         """A tensor that is in memory needs none. One that is short leaves the rest of its slot as it was."""
         self.starts[slot] = 0
         if not isinstance(region, Region):
@@ -100,18 +100,18 @@ class SlotWeights:
 
     def __init__(self, like: Sequence[Matrix], slots: int, parts: Mapping[str, _Slots], is_dense: bool) -> None:
         self.encoding, self.shape, self._parts = like[0].encoding, (slots, *joined_shape(like)[1:]), parts
-        self._on_move: Callable[[int, Mapping[str, Host]], None] | None = None
+        self._on_move: Callable[[int, Mapping[str, HostArray]], None] | None = None
         shapes = self.encoding.parts(self.shape) if is_dense else {}
         self._arrays = {name: self._parts[name].array.reshape(shape) for name, (_, shape) in shapes.items()}
         mx.eval(self._arrays)  # views of the slots
 
-    def on_host(self, index: int | None = None) -> Mapping[str, Host]:
+    def on_host(self, index: int | None = None) -> Mapping[str, HostArray]:
         return {name: part[index or 0] for name, part in self._parts.items()}
 
     def as_arrays(self) -> Mapping[str, mx.array]:
         return self._arrays
 
-    def watch(self, on_move: Callable[[int, Mapping[str, Host]], None]) -> None:
+    def watch(self, on_move: Callable[[int, Mapping[str, HostArray]], None]) -> None:
         self._on_move = on_move
 
     def pieces(self, matrices: Sequence[Matrix], expert: int, slot: int) -> list[Piece]:

@@ -14,7 +14,7 @@ from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
 from mlxmoe.experts.prefetch import Prefetcher
 from mlxmoe.experts.read_requests import Load, Priority
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import ExpertKernel, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import SORT_FROM
 from mlxmoe.options import LoadOptions
@@ -72,7 +72,7 @@ class StreamedStore:
         is_partial = layer + 1 < self._usage.layers and self.cache.absent[layer + 1] > 0
         return self._prefetches and is_partial and self._prefetcher.is_worth_predicting()
 
-    def waves(self, layer: int, chosen: Host, predicted: Host | None) -> Iterator[Host]:
+    def waves(self, layer: int, chosen: HostArray, predicted: HostArray | None) -> Iterator[HostArray]:
         """The slot of each choice, [tokens, k], a few experts at a time: NONE stands for those of other waves.
 
         Each expert is read at most once, however many tokens want it and however small the pool is.
@@ -111,7 +111,7 @@ class StreamedStore:
             yield _slots_of(chosen, {expert: slots[expert] for expert in here})
             here = []
 
-    def _note(self, layer: int, chosen: Host) -> list[int]:
+    def _note(self, layer: int, chosen: HostArray) -> list[int]:
         """Learn from a layer's choices, and return the experts among them."""
         self._usage.record(layer, chosen)
         self.cache.pools[layer].policy.was_used(layer)
@@ -147,7 +147,7 @@ class StreamedStore:
             self._pending.clear()
         return self.cache.start(layer, experts, priority, now, keep)
 
-    def _prefetch(self, now: int, predicted: Host, keep: set[ExpertId]) -> None:
+    def _prefetch(self, now: int, predicted: HostArray, keep: set[ExpertId]) -> None:
         layer = now + 1
         slots, loads = self.cache.slot_of[layer], self.cache.loads[layer]
         likely = _distinct(predicted[0]) if len(predicted) == 1 else _commonest_first(predicted)
@@ -227,7 +227,7 @@ def _arrived(load: Load) -> int:
     return load.expert
 
 
-def _slots_of(chosen: Host, slots: Mapping[int, int]) -> Host:
+def _slots_of(chosen: HostArray, slots: Mapping[int, int]) -> HostArray:
     if len(chosen) == 1:
         return np.array([[slots.get(expert, NONE) for expert in chosen[0].tolist()]], np.int32)
     table = np.full(chosen.max() + 1, NONE, np.int32)
@@ -235,11 +235,11 @@ def _slots_of(chosen: Host, slots: Mapping[int, int]) -> Host:
     return table[chosen]
 
 
-def _distinct(experts: Host) -> list[int]:
+def _distinct(experts: HostArray) -> list[int]:
     """In order. Some families name one expert several times for a token."""
     return list(dict.fromkeys(experts.tolist()))
 
 
-def _commonest_first(predicted: Host) -> list[int]:
+def _commonest_first(predicted: HostArray) -> list[int]:
     experts, counts = np.unique(predicted, return_counts=True)
     return experts[np.argsort(-counts, kind="stable")].tolist()  # type: ignore[no-any-return]

@@ -1,1 +1,1 @@
-"""Turns files into a `Checkpoint`, an index of tensors, and writes checkpoints out again."""
+"""Turns files into a `Checkpoint`, an index of tensors."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlxmoe.formats.files import Files, read_fully
 from mlxmoe.formats.tensors import Region
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 
 LONGEST_READ = 4 << 20  # bytes; longer ones would leave threads idle, and could not be called off
 
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     path: Path
     start: int
     end: int
-    into: Host
+    into: HostArray
     layout: Region | None = None
 
     def continues_with(self, other: "Piece") -> bool:
@@ -95,14 +95,14 @@ class PieceReader:
                 piece.into[...] = piece.layout.within(span, start)  # type: ignore[union-attr]
         return end - first.start
 
-    def _buffer(self, size: int) -> Host:
+    def _buffer(self, size: int) -> HostArray:
         """Each thread keeps its own, as the system would have to map and clear a new one for every read."""
         usual = LONGEST_READ + 2 * self.block
         if size > usual:
             return aligned_bytes(size)
         if not hasattr(self._each_thread, "buffer"):
             self._each_thread.buffer = aligned_bytes(usual)
-        buffer: Host = self._each_thread.buffer
+        buffer: HostArray = self._each_thread.buffer
         return buffer[:size]
 
     def check_unchanged(self, runs: Iterable[Sequence[Piece]]) -> None:
@@ -131,10 +131,10 @@ def open_uncached(path: Path) -> int | None:
         return None
 
 
-def aligned_bytes(size: int) -> Host:
+def aligned_bytes(size: int) -> HostArray:
     """Memory that starts on a page."""
     return from_first_page(np.empty(size + mmap.PAGESIZE, np.uint8))[:size]
 
 
-def from_first_page(memory: Host) -> Host:
+def from_first_page(memory: HostArray) -> HostArray:
     return memory[-memory.ctypes.data % mmap.PAGESIZE :]

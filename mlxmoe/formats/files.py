@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from mlxmoe import machine
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.tensors import Ragged, Region, Stored, Tensor
-from mlxmoe.kernels.dtypes import Host, itemsize, mlx_type, numpy_type, to_host
+from mlxmoe.kernels.dtypes import HostArray, itemsize, mlx_type, numpy_type, to_host
 from mlxmoe.kernels.native import guard_mapping
 from mlxmoe.pages import prefer_large_pages
 
@@ -71,7 +71,7 @@ class Files:
         for path, descriptor in self._descriptors.items():
             self.check_as_opened(path, os.fstat(descriptor))
 
-    def _read(self, region: Region, into: Host) -> None:
+    def _read(self, region: Region, into: HostArray) -> None:
         if region.is_packed:
             spans = [_bytes_of(each) for each in ([into] if into.flags.c_contiguous else into)]
         else:
@@ -82,12 +82,12 @@ class Files:
         if not region.is_packed:
             into[...] = region.within(spans[0], region.offset)
 
-    def _fill(self, targets: Iterable[tuple[Stored, Host]]) -> None:
+    def _fill(self, targets: Iterable[tuple[Stored, HostArray]]) -> None:
         """On several threads, as one cannot keep an SSD busy."""
         reads = [read for tensor, into in targets for read in _reads(tensor, into)]
         threads = min(LOAD_THREADS, len(reads), sum(into.nbytes for _, into in reads) // LEAST_SHARE)
 
-        def read_all(share: Iterable[tuple[Region, Host]]) -> None:
+        def read_all(share: Iterable[tuple[Region, HostArray]]) -> None:
             for region, into in share:
                 self._read(region, into)
 
@@ -96,7 +96,7 @@ class Files:
         with ThreadPoolExecutor(threads, "mlxmoe-loader") as pool:
             list(pool.map(read_all, [reads[first::threads] for first in range(threads)]))
 
-    def copy(self, tensor: Stored) -> Host:
+    def copy(self, tensor: Stored) -> HostArray:
         values = np.empty(tensor.shape, numpy_type(tensor.dtype))
         self._fill([(tensor, values)])
         return values
@@ -138,7 +138,7 @@ class Files:
         )
         return arrays
 
-    def member(self, tensor: Stored | Ragged, index: int) -> Host:
+    def member(self, tensor: Stored | Ragged, index: int) -> HostArray:
         """One of a stack, where it lies."""
         member = tensor.members[index]
         return self.view(member) if isinstance(member, Region) else member
@@ -166,7 +166,7 @@ class Files:
         for mapping in self._mappings.values():
             mapping.madvise(mmap.MADV_DONTNEED)
 
-    def view(self, region: Region) -> Host:
+    def view(self, region: Region) -> HostArray:
         """The region where it lies, in a memory map."""
         return region.within(np.frombuffer(self._mapping(region.path), np.uint8))
 
@@ -193,11 +193,11 @@ class Files:
         return array
 
 
-def _bytes_of(values: Host) -> Host:
+def _bytes_of(values: HostArray) -> HostArray:
     return values.reshape(-1, copy=False).view(np.uint8)
 
 
-def _reads(tensor: Stored, into: Host) -> Iterator[tuple[Region, Host]]:
+def _reads(tensor: Stored, into: HostArray) -> Iterator[tuple[Region, HostArray]]:
     """The tensor in parts that can be read at once, each with its place."""
     start = 0
     for region in tensor.regions:

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from mlxmoe.kernels.dtypes import Host, itemsize, numpy_type, type_name
+from mlxmoe.kernels.dtypes import HostArray, itemsize, numpy_type, type_name
 from mlxmoe.kernels.encodings import Shape
 
 
@@ -44,14 +44,14 @@ class Region:
         packed = Region.packed(self.path, self.offset, self.dtype, self.shape).strides
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, packed, strict=True))
 
-    def viewed(self, change: Callable[[Host], Host], dtype: str | None = None) -> "Region":
+    def viewed(self, change: Callable[[HostArray], HostArray], dtype: str | None = None) -> "Region":
         """The region that a NumPy view of this one covers. `change` must not touch elements: there are none."""
         phantom = as_strided(np.empty(1, numpy_type(self.dtype)), self.shape, self.strides)
         view = change(phantom)
         moved = view.__array_interface__["data"][0] - phantom.__array_interface__["data"][0]
         return Region(self.path, self.offset + moved, dtype or self.dtype, view.shape, view.strides)
 
-    def within(self, buffer: Host, start: int = 0) -> Host:
+    def within(self, buffer: HostArray, start: int = 0) -> HostArray:
         """This region's elements in a buffer that holds the file from byte `start` on."""
         return np.ndarray(self.shape, numpy_type(self.dtype), buffer, self.offset - start, self.strides)
 
@@ -110,7 +110,7 @@ class Ragged:
 
     dtype: str
     shape: Shape
-    members: tuple[Region | Host, ...]
+    members: tuple[Region | HostArray, ...]
 
     @property
     def regions(self) -> tuple[Region, ...]:
@@ -127,7 +127,7 @@ class Decoded:
 
     dtype: str
     shape: Shape
-    member: Callable[[int, Callable[[Stored], Host]], Host]  # takes its index, and a way to read from disk
+    member: Callable[[int, Callable[[Stored], HostArray]], HostArray]  # takes its index, and a way to read from disk
 
 
 # What is not simply on disk is a lazy array, which only the thread that made it can evaluate.

@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxmoe.formats.tensors import Stored, Tensor
-from mlxmoe.kernels.dtypes import Host, numpy_type, type_name
+from mlxmoe.kernels.dtypes import HostArray, numpy_type, type_name
 from mlxmoe.patches import Redirection
 
 
@@ -25,7 +25,7 @@ class Traced(mx.array):
         super().__init__(array)
         self.stored = stored
 
-    def follow(self, result: mx.array, change: Callable[[Host], Host]) -> mx.array:
+    def follow(self, result: mx.array, change: Callable[[HostArray], HostArray]) -> mx.array:
         """`result`, traced if `change`, the same operation in NumPy, is a view of each region."""
         if self.stored is None:
             return result

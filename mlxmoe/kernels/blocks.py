@@ -9,21 +9,23 @@ from functools import partial
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import BLOCKS
 
-Coded = tuple[Host, Host, Host]  # codes [blocks, groups, size]; scales and biases [blocks, groups]
+Coded = tuple[HostArray, HostArray, HostArray]  # codes [blocks, groups, size]; scales and biases [blocks, groups]
 
 
-def _halved(nibbles: Host) -> Host:
+def _halved(nibbles: HostArray) -> HostArray:
     return np.concatenate([nibbles & 15, nibbles >> 4], axis=-1)
 
 
-def _paired(nibbles: Host) -> Host:
+def _paired(nibbles: HostArray) -> HostArray:
     return np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(len(nibbles), -1)
 
 
-def _small_block(blocks: Host, bits: int, floats: str, has_bias: bool, order: Callable[[Host], Host]) -> Coded:
+def _small_block(
+    blocks: HostArray, bits: int, floats: str, has_bias: bool, order: Callable[[HostArray], HostArray]
+) -> Coded:
     """A scale, perhaps a bias, perhaps four bytes of fifth bits, and then the codes."""
     start = np.dtype(floats).itemsize * (1 + has_bias)
     numbers = blocks[:, :start].view(floats).astype(np.float32)
@@ -37,7 +39,7 @@ def _small_block(blocks: Host, bits: int, floats: str, has_bias: bool, order: Ca
     return codes[:, None], scales, numbers[:, 1:] if has_bias else -scales * 2 ** (bits - 1)
 
 
-def _k_block(blocks: Host, bits: int) -> Coded:
+def _k_block(blocks: HostArray, bits: int) -> Coded:
     d, m = blocks[:, :4].view(np.float16).astype(np.float32).T[..., None]
     first, second, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = np.concatenate([first & 63, shared & 15 | first >> 6 << 4], axis=-1)
@@ -48,18 +50,20 @@ def _k_block(blocks: Host, bits: int) -> Coded:
     return codes, d * scales, -m * minimums
 
 
-def _narrow_block(blocks: Host, bits: int) -> Coded:
+def _narrow_block(blocks: HostArray, bits: int) -> Coded:
     """A scale d, and then the codes from the lowest bit up. Code 0 is -d; the step is 2d for one bit, and d for two."""
     d = blocks[:, :2].view(np.float16).astype(np.float32)
     codes = blocks[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
     return codes.reshape(len(blocks), 1, -1), 2 // bits * d, -d
 
 
-def _small(bits: int, floats: str, has_bias: bool, order: Callable[[Host], Host] = _halved) -> Callable[[Host], Coded]:
+def _small(
+    bits: int, floats: str, has_bias: bool, order: Callable[[HostArray], HostArray] = _halved
+) -> Callable[[HostArray], Coded]:
     return partial(_small_block, bits=bits, floats=floats, has_bias=has_bias, order=order)
 
 
-UNPACKERS: dict[str, Callable[[Host], Coded]] = {
+UNPACKERS: dict[str, Callable[[HostArray], Coded]] = {
     "Q4_0": _small(4, "float16", False),
     "Q4_1": _small(4, "float16", True),
     "Q5_0": _small(5, "float16", False),
@@ -82,14 +86,14 @@ UNPACKERS: dict[str, Callable[[Host], Coded]] = {
 }
 
 
-def unpack(kind: str, rows: Host) -> Coded:
+def unpack(kind: str, rows: HostArray) -> Coded:
     return UNPACKERS[kind](np.ascontiguousarray(rows).reshape(-1, BLOCKS[kind].nbytes))
 
 
-def decode_blocks(kind: str, rows: Host) -> Host:
+def decode_blocks(kind: str, rows: HostArray) -> HostArray:
     import gguf  # it takes a while, and most files never need it
 
-    weights: Host
+    weights: HostArray
     if kind in gguf.GGMLQuantizationType.__members__ and kind not in ("Q1_0", "Q2_0"):  # 0.19 cannot decode those
         weights = gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind])
     else:
@@ -98,7 +102,7 @@ def decode_blocks(kind: str, rows: Host) -> Host:
     return weights
 
 
-def pack_bits(codes: Host, bits: int) -> Host:
+def pack_bits(codes: HostArray, bits: int) -> HostArray:
     """Rows of codes as MLX packs them: from the lowest bit up, in 32-bit words."""
     eights = np.ascontiguousarray(codes).view(np.uint64)
     for width, repeat in ((1, 0x0001000100010001), (2, 0x0000000100000001), (4, 1)):
@@ -108,7 +112,7 @@ def pack_bits(codes: Host, bits: int) -> Host:
     return np.ascontiguousarray(packed).reshape(len(codes), -1).view(np.uint32)
 
 
-def split_mxfp4(rows: Host) -> dict[str, Host]:
+def split_mxfp4(rows: HostArray) -> dict[str, HostArray]:
     """The same numbers in MLX's mxfp4, which keeps scales apart and neighbours together."""
     blocks = rows.reshape(len(rows), -1, BLOCKS["MXFP4"].nbytes)
     return {"weight": pack_bits(_halved(blocks[..., 1:]).reshape(len(rows), -1), 4), "scales": blocks[..., 0]}

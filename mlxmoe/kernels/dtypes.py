@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-Host = NDArray[Any]
+HostArray = NDArray[Any]
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # in the order of the native kernels' `float_type`
 
@@ -28,16 +28,16 @@ def itemsize(name: str) -> int:
     return numpy_type(name).itemsize
 
 
-def to_host(array: mx.array) -> Host:
+def to_host(array: mx.array) -> HostArray:
     """Evaluate the array, and return a writable view of its memory."""
     return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
-def from_host(values: Host, dtype: str) -> mx.array:
+def from_host(values: HostArray, dtype: str) -> mx.array:
     return mx.array(values).view(mlx_type(dtype))
 
 
-def allocate(shape: tuple[int, ...], dtype: str) -> tuple[mx.array, Host]:
+def allocate(shape: tuple[int, ...], dtype: str) -> tuple[mx.array, HostArray]:
     """An array, and a view through which it can be filled."""
     array = mx.zeros(shape, mlx_type(dtype))
     mx.eval(array)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 BLOCK = 128  # channels that are mixed together, and that both sides are padded to
@@ -38,10 +38,10 @@ class Exl3(Encoding):
         return cls("exl3", -(-rate // 2), 1, "float16", rate=rate, codebook=codebook)
 
     @property
-    def format(self) -> Host:
+    def format(self) -> HostArray:
         return np.array([self.rate, CODEBOOKS.index(self.codebook)], np.int32)
 
-    def of_member(self, parts: Mapping[str, Host]) -> "Exl3":
+    def of_member(self, parts: Mapping[str, HostArray]) -> "Exl3":
         if self.codebook != MIXED:
             return self
         rate, codebook = parts["format"].tolist()
@@ -110,14 +110,14 @@ def trellises_in(encoding: Encoding) -> tuple[Exl3, ...]:
     return tuple(each for each in slices_of(encoding) if isinstance(each, Exl3))
 
 
-def unpack_signs(words: Host) -> Host:
+def unpack_signs(words: HostArray) -> HostArray:
     """What the older `su` and `sv` stand for."""
     bits = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), bitorder="little")
     return np.where(bits, np.float16(-1), np.float16(1))
 
 
 @cache
-def codebook_values(codebook: str) -> Host:
+def codebook_values(codebook: str) -> HostArray:
     """The float16 that each of the 65,536 states stands for, widened."""
     hashes = np.arange(1 << 16, dtype=np.uint32) * np.uint32(MULTIPLIERS[codebook])
     if codebook == "mul1":
@@ -125,11 +125,11 @@ def codebook_values(codebook: str) -> Host:
     else:
         hashes += np.uint32(64248484 * (codebook == "3inst"))
         values = (hashes & 0x8FFF8FFF ^ 0x3B603B60).view(np.float16).reshape(-1, 2).sum(axis=1, dtype=np.float64)
-    rounded: Host = values.astype(np.float16).astype(np.float32)
+    rounded: HostArray = values.astype(np.float16).astype(np.float32)
     return rounded
 
 
-def inner_matrix(tiles: Host, codebook: str) -> Host:
+def inner_matrix(tiles: HostArray, codebook: str) -> HostArray:
     """From tiles [inputs / 16, outputs / 16, 8 * rate] to the matrix [outputs, inputs] that they code, as float32."""
     down, across, length = tiles.shape
     ring = np.ascontiguousarray(tiles).view(np.uint16).take(np.arange(length) ^ 1, axis=-1).astype(np.uint32)
@@ -138,31 +138,31 @@ def inner_matrix(tiles: Host, codebook: str) -> Host:
     t = np.arange(TILE * TILE).reshape((2,) * 8).transpose(5, 0, 1, 2, 6, 3, 4, 7).reshape(TILE, TILE)
     ends = (t + 1) * (length // 8) // 2
     states = (pairs.take((ends - 1) // 16, axis=-1) >> (-ends % 16).astype(np.uint32)).astype(np.uint16)
-    values: Host = codebook_values(codebook).take(states.transpose(1, 2, 0, 3))
+    values: HostArray = codebook_values(codebook).take(states.transpose(1, 2, 0, 3))
     return values.reshape(across * TILE, down * TILE)
 
 
 @cache
-def _hadamard() -> Host:
+def _hadamard() -> HostArray:
     channels = np.arange(BLOCK)
     size = np.float32(BLOCK**-0.5)
     return np.where(np.bitwise_count(channels[:, None] & channels) % 2, -size, size)
 
 
-def decode(encoding: Exl3, parts: Mapping[str, Host], rows: slice = slice(None)) -> Host:
+def decode(encoding: Exl3, parts: Mapping[str, HostArray], rows: slice = slice(None)) -> HostArray:
     """The float32 weights [outputs, inputs] of one matrix, padding included. `rows` must be whole blocks."""
     encoding, suh, svh = encoding.of_member(parts), parts["suh"], parts["svh"]
     first, end, _ = rows.indices(len(svh))
     tiles = parts["trellis"][: encoding.words((len(svh), len(suh)))].reshape(len(suh) // TILE, len(svh) // TILE, -1)
     inner = inner_matrix(tiles[:, first // TILE : end // TILE], encoding.codebook)
     mixed = (inner.reshape(-1, BLOCK) @ _hadamard()).reshape(-1, BLOCK, len(suh))
-    weights: Host = (_hadamard() @ mixed).reshape(inner.shape)
+    weights: HostArray = (_hadamard() @ mixed).reshape(inner.shape)
     weights *= svh[rows, None].astype(np.float32)
     weights *= suh.astype(np.float32)
     return weights
 
 
-def decode_rows(encoding: Encoding, shape: Shape, parts: Mapping[str, Host], blocks: int) -> Iterator[Host]:
+def decode_rows(encoding: Encoding, shape: Shape, parts: Mapping[str, HostArray], blocks: int) -> Iterator[HostArray]:
     """One matrix without its padding, sliced or not, up to `blocks` blocks of rows at a time."""
     if isinstance(encoding, Sliced):
         pieces = [decode_rows(*piece, blocks) for piece in encoding.split(parts)]

@@ -8,7 +8,7 @@ from typing import Protocol
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Encoding, Shape
 
 
@@ -21,13 +21,13 @@ class Weights(Protocol):
     @property
     def shape(self) -> Shape: ...
 
-    def on_host(self, index: int | None = None) -> Mapping[str, Host]:
+    def on_host(self, index: int | None = None) -> Mapping[str, HostArray]:
         """The tensors of the matrix, or of one matrix of the stack, where they lie."""
 
     def as_arrays(self) -> Mapping[str, mx.array]:
         """The tensors as evaluated MLX arrays."""
 
-    def watch(self, on_move: Callable[[int, Mapping[str, Host]], None]) -> None:
+    def watch(self, on_move: Callable[[int, Mapping[str, HostArray]], None]) -> None:
         """Have `on_move` called with the index and the tensors of any matrix whose place on the host changes."""
 
 
@@ -58,7 +58,7 @@ class ExpertMlp:
 
 
 class ExpertKernel(Protocol):
-    def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
+    def __call__(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None = None) -> mx.array:
         """x [..., D] and experts [..., k] give [..., k, D]. `slots` says where each lies, if not at its own index."""
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mlx_lm.models.switch_layers import SwiGLU, SwitchLinear
 
 from mlxmoe import machine
-from mlxmoe.kernels.dtypes import Host, mlx_type
+from mlxmoe.kernels.dtypes import HostArray, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, OnHalves, Projection, Weights
@@ -108,9 +108,9 @@ class _Rows:
     and prefill the second.
     """
 
-    def __init__(self, experts: mx.array, slots: Host | mx.array | None, context: ForwardContext) -> None:
+    def __init__(self, experts: mx.array, slots: HostArray | mx.array | None, context: ForwardContext) -> None:
         self.needs_sorted_kernel = context.must_repeat and not context.is_decoding
-        self._known_slots: Host | None = None
+        self._known_slots: HostArray | None = None
         if isinstance(slots, np.ndarray):
             self._known_slots = slots.reshape(experts.shape)
             slots = mx.array(self._known_slots.astype(np.uint32))
@@ -252,7 +252,7 @@ class _Experts:
         blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
         self._fused = blocks if _is_plain_swiglu(mlp) else []  # up and gate, if one kernel does them and the activation
 
-    def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
+    def __call__(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None = None) -> mx.array:
         """Slots that are on the device stay there, so only those on the host can be gathered out of a large pool."""
         if experts.size > MOST_SORTED_ROWS:
             return self._in_parts(x, experts, slots)
@@ -273,7 +273,7 @@ class _Experts:
         y = self._down(hidden, rows, own)
         return y.squeeze(-2) if rows.order is None else y[mx.argsort(rows.order)].reshape(*experts.shape, -1)
 
-    def _in_groups(self, x: mx.array, experts: mx.array, slots: Host) -> mx.array:
+    def _in_groups(self, x: mx.array, experts: mx.array, slots: HostArray) -> mx.array:
         """As many experts at a time as may be copied out of a pool."""
         slots, inputs = slots.reshape(-1), x.reshape(-1, x.shape[-1])
         groups = np.unique(slots, return_inverse=True)[1] // self._most_gathered
@@ -286,7 +286,7 @@ class _Experts:
         places = np.argsort(np.argsort(groups, kind="stable"))
         return mx.concatenate(results)[mx.array(places)].reshape(*experts.shape, -1)
 
-    def _in_parts(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None) -> mx.array:
+    def _in_parts(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None) -> mx.array:
         chosen, x = experts.reshape(-1, experts.shape[-1]), x.reshape(-1, x.shape[-1])
         slots = None if slots is None else slots.reshape(chosen.shape)
         tokens = math.ceil(len(x) / math.ceil(len(x) / (MOST_SORTED_ROWS // chosen.shape[1])))  # equal parts

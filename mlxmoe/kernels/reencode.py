@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 
 from mlxmoe.kernels import blocks
-from mlxmoe.kernels.dtypes import Host, from_host, mlx_type, to_host
+from mlxmoe.kernels.dtypes import HostArray, from_host, mlx_type, to_host
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import slices_of
 
@@ -29,8 +29,8 @@ def _has_affine_codes(encoding: Encoding) -> bool:
 
 
 def reencode(
-    parts: Mapping[str, Host], old: Encoding, new: Encoding, column_order: Sequence[int] = ()
-) -> Mapping[str, Host]:
+    parts: Mapping[str, HostArray], old: Encoding, new: Encoding, column_order: Sequence[int] = ()
+) -> Mapping[str, HostArray]:
     """With `column_order`, the columns are cut into that many equal runs, which are taken in that order."""
     if not column_order:
         return _reencoded(parts, old, new)
@@ -41,11 +41,11 @@ def reencode(
     return _reencoded({"weight": _reordered(weights, column_order)}, Encoding.plain("float32"), new)
 
 
-def _reordered(rows: Host, order: Sequence[int]) -> Host:
+def _reordered(rows: HostArray, order: Sequence[int]) -> HostArray:
     return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
 
 
-def _reencoded(parts: Mapping[str, Host], old: Encoding, new: Encoding) -> Mapping[str, Host]:
+def _reencoded(parts: Mapping[str, HostArray], old: Encoding, new: Encoding) -> Mapping[str, HostArray]:
     if new == old:
         return parts
     rows, dtype = parts["weight"], mlx_type(new.dtype)
@@ -62,7 +62,7 @@ def _reencoded(parts: Mapping[str, Host], old: Encoding, new: Encoding) -> Mappi
     return dict(zip(("weight", "scales", "biases"), map(to_host, quantized), strict=True))
 
 
-def _decoded(parts: Mapping[str, Host], encoding: Encoding) -> mx.array:
+def _decoded(parts: Mapping[str, HostArray], encoding: Encoding) -> mx.array:
     if encoding.block:
         return mx.array(blocks.decode_blocks(encoding.kind, parts["weight"]))
     arrays = {name: from_host(parts[name], dtype) for name, (dtype, _) in encoding.parts((1, 1)).items()}

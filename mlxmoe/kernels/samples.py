@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe.kernels import exl3, reference
-from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host, from_host
+from mlxmoe.kernels.dtypes import FLOAT_TYPES, HostArray, from_host
 from mlxmoe.kernels.encodings import BLOCKS, NATIVE_KINDS, Encoding, Shape
 from mlxmoe.kernels.exl3 import CODEBOOKS, MIXED, RATES, Exl3
 
@@ -29,13 +29,13 @@ def row_unit(encoding: Encoding) -> int:
     return encoding.block.weights if encoding.block else encoding.group_size
 
 
-def narrow(values: Host, dtype: str) -> Host:
+def narrow(values: HostArray, dtype: str) -> HostArray:
     if dtype == "bfloat16":
         return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(dtype)
 
 
-def _random_blocks(encoding: Encoding, shape: Shape, rng: np.random.Generator) -> Host:
+def _random_blocks(encoding: Encoding, shape: Shape, rng: np.random.Generator) -> HostArray:
     """Random bytes, drawn again wherever a block's scales make its weights huge or vanishing."""
     blocks = np.zeros(shape, np.uint8).reshape(-1, BLOCKS[encoding.kind].nbytes)
     unfit = np.ones(len(blocks), bool)
@@ -49,8 +49,8 @@ def _random_blocks(encoding: Encoding, shape: Shape, rng: np.random.Generator) -
     return blocks.reshape(shape)
 
 
-def _random_trellises(encoding: Exl3, shapes: Mapping[str, Shape], rng: np.random.Generator) -> dict[str, Host]:
-    parts: dict[str, Host] = {"trellis": rng.integers(-(2**15), 2**15, shapes["trellis"], np.int16)}
+def _random_trellises(encoding: Exl3, shapes: Mapping[str, Shape], rng: np.random.Generator) -> dict[str, HostArray]:
+    parts: dict[str, HostArray] = {"trellis": rng.integers(-(2**15), 2**15, shapes["trellis"], np.int16)}
     for name in ("suh", "svh"):
         parts[name] = (rng.choice([-1, 1], shapes[name]) * rng.uniform(0.5, 1.5, shapes[name])).astype(np.float16)
     if encoding.codebook == MIXED:
@@ -65,7 +65,7 @@ class Sample:
 
     encoding: Encoding
     shape: Shape
-    parts: dict[str, Host]
+    parts: dict[str, HostArray]
 
     @classmethod
     def random(cls, encoding: Encoding, shape: Shape, rng: np.random.Generator) -> "Sample":
@@ -77,7 +77,7 @@ class Sample:
             return cls(encoding, shape, _random_trellises(encoding, shapes, rng))
         if encoding.block:
             return cls(encoding, shape, {"weight": _random_blocks(encoding, shapes["weight"], rng)})
-        parts: dict[str, Host] = {"weight": rng.integers(0, 2**32, shapes["weight"], np.uint32)}
+        parts: dict[str, HostArray] = {"weight": rng.integers(0, 2**32, shapes["weight"], np.uint32)}
         if encoding.kind == "affine":
             scales = rng.standard_normal(shapes["scales"])
             parts["scales"] = narrow(scales * 2.0 ** (1 - encoding.bits), encoding.dtype)
@@ -90,7 +90,7 @@ class Sample:
             codes[codes & 127 == 127] = 0  # not a number
         return cls(encoding, shape, parts)
 
-    def decoded(self) -> Host:
+    def decoded(self) -> HostArray:
         if isinstance(self.encoding, Exl3):
             *stack, outputs, inputs = self.shape
             members = [self.on_host(index) for index in range(stack[0])] if stack else [self.parts]
@@ -98,7 +98,7 @@ class Sample:
             return np.array(weights, np.float64).reshape(self.shape)
         return reference.decode(self.encoding, self.parts).astype(np.float64)
 
-    def on_host(self, index: int | None = None) -> Mapping[str, Host]:
+    def on_host(self, index: int | None = None) -> Mapping[str, HostArray]:
         return self.parts if index is None else {name: part[index] for name, part in self.parts.items()}
 
     def as_arrays(self) -> Mapping[str, mx.array]:
@@ -106,10 +106,10 @@ class Sample:
             name: from_host(self.parts[name], dtype) for name, (dtype, _) in self.encoding.parts(self.shape).items()
         }
 
-    def watch(self, on_move: Callable[[int, Mapping[str, Host]], None]) -> None:
+    def watch(self, on_move: Callable[[int, Mapping[str, HostArray]], None]) -> None:
         """They never move."""
 
 
-def relative_error(result: Host | mx.array, expected: Host) -> float:
+def relative_error(result: HostArray | mx.array, expected: HostArray) -> float:
     """The largest difference, as a share of the largest expected value."""
     return float(np.abs(np.asarray(result) - expected).max() / np.abs(expected).max())

@@ -21,7 +21,7 @@ from mlxmoe.patches import calls_attention, wrap_attention
 AttentionArguments = tuple[mx.array, Any, Any, Any, float, Any]
 
 
-class Ragged(mx.array):
+class PerSequence(mx.array):
     """An array for each sequence, with as much of an array's interface as latent attention uses.
 
     It is an array only so that `@` reaches it. As one it is empty, so any other use fails.
@@ -36,10 +36,10 @@ class Ragged(mx.array):
         raise TypeError("the sequences' keys have no one shape")
 
     def swapaxes(self, axis1: int, axis2: int, **stream: Any) -> mx.array:
-        return Ragged([part.swapaxes(axis1, axis2) for part in self.parts])
+        return PerSequence([part.swapaxes(axis1, axis2) for part in self.parts])
 
     def __rmatmul__(self, rows: mx.array) -> mx.array:
-        return Ragged(list(map(matmul, mx.split(rows, len(self.parts)), self.parts)))
+        return PerSequence(list(map(matmul, mx.split(rows, len(self.parts)), self.parts)))
 
 
 class BatchedCache:
@@ -54,19 +54,19 @@ class BatchedCache:
     def offset(self) -> mx.array:
         return mx.array([member.offset for member in self.members])
 
-    def make_mask(self, tokens: int, **options: Any) -> Ragged | None:
+    def make_mask(self, tokens: int, **options: Any) -> PerSequence | None:
         masks = [member.make_mask(tokens, **options) for member in self.members]
-        return None if all(mask is None for mask in masks) else Ragged(masks)
+        return None if all(mask is None for mask in masks) else PerSequence(masks)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Ragged, Ragged]:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[PerSequence, PerSequence]:
         rows = zip(self.members, mx.split(keys, len(keys)), mx.split(values, len(keys)), strict=True)
         all_keys, all_values = zip(*[member.update_and_fetch(k, v) for member, k, v in rows], strict=True)
-        return Ragged(all_keys), Ragged(all_values)
+        return PerSequence(all_keys), PerSequence(all_values)
 
 
 def by_sequence(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any) -> list[AttentionArguments]:
     """These arguments of attention, for each sequence that has keys of its own."""
-    if type(k) is not Ragged:
+    if type(k) is not PerSequence:
         return [(q, k, v, cache, scale, mask)]
     caches = cache.members if cache else repeat(None)  # a layer may use an earlier one's keys
     masks = repeat(None) if mask is None else mask.parts
@@ -78,7 +78,7 @@ def attend_by_sequence(model: nn.Module) -> None:
 
     def wrap(attention: Callable[..., mx.array]) -> Callable[..., mx.array]:
         def attend(q: mx.array, k: Any, v: Any, cache: Any, scale: float, mask: Any, *more: Any, **named: Any) -> Any:
-            if type(k) is not Ragged:
+            if type(k) is not PerSequence:
                 return attention(q, k, v, cache, scale, mask, *more, **named)
             calls = by_sequence(q, k, v, cache, scale, mask)
             return mx.concatenate([attention(*call, *more, **named) for call in calls])
@@ -89,7 +89,7 @@ def attend_by_sequence(model: nn.Module) -> None:
         wrap_attention(layer, wrap)
 
 
-def obstacle(model: nn.Module, caches: list[Any]) -> str | None:
+def unsupported_reason(model: nn.Module, caches: list[Any]) -> str | None:
     """Why sequences cannot be rows of one pass, if they cannot. It takes a skeleton, and caches that it has used."""
     for leaf in leaves(caches):
         if type(leaf) not in (KVCache, RotatingKVCache, QuantizedCache, ArraysCache):

@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe import pages
-from mlxmoe.kernels.dtypes import Host, allocate, itemsize, numpy_type, type_name
+from mlxmoe.kernels.dtypes import HostArray, allocate, itemsize, numpy_type, type_name
 
-Array = mx.array | Host
+Array = mx.array | HostArray
 Layout = list[tuple[str, Sequence[int], bool]]  # each array's type and shape, and whether it is MLX's
 
 ALIGNMENT = 64  # bytes
@@ -54,7 +54,7 @@ def offsets_of(layout: Layout) -> list[int]:
     return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
 
 
-def new_array(dtype: str, shape: Sequence[int], is_mlx: bool) -> tuple[Array, Host]:
+def new_array(dtype: str, shape: Sequence[int], is_mlx: bool) -> tuple[Array, HostArray]:
     """An array, and a view through which it can be filled."""
     return allocate(tuple(shape), dtype) if is_mlx else (host := pages.empty(shape, dtype), host)
 
@@ -69,7 +69,7 @@ class Blob:
         with suppress(AttributeError, OSError):  # many are filled side by side, and each would take a large page early
             self.memory.madvise(mmap.MADV_NOHUGEPAGE)
 
-    def __getitem__(self, number: int) -> Host:
+    def __getitem__(self, number: int) -> HostArray:
         dtype, shape, _ = self.layout[number]
         return np.ndarray(shape, numpy_type(dtype), self.memory, self._offsets[number])
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlxmoe import pages
-from mlxmoe.kernels.dtypes import Host, itemsize, numpy_type
+from mlxmoe.kernels.dtypes import HostArray, itemsize, numpy_type
 
 STEP = 256  # tokens
 GROWTH = 1.125  # at least, so that a long sequence is not copied at every step
@@ -87,8 +87,8 @@ class HostState:
 
     def __init__(self, size: int) -> None:
         self.offset, self.size = 0, size
-        self.values: Host | None = None  # until the first pass, so that an empty cache is cheap to copy
-        self.noted: dict[int, Host] = {}  # by position; the next pass fills them with the state there
+        self.values: HostArray | None = None  # until the first pass, so that an empty cache is cheap to copy
+        self.noted: dict[int, HostArray] = {}  # by position; the next pass fills them with the state there
 
     def make_room(self, tokens: int) -> None:
         if self.values is None:
@@ -97,7 +97,7 @@ class HostState:
     def note_at(self, positions: Iterable[int]) -> None:
         self.noted = {position: np.empty(self.size, np.float32) for position in positions}
 
-    def take_noted(self) -> dict[int, Host]:
+    def take_noted(self) -> dict[int, HostArray]:
         noted, self.noted = self.noted, {}
         return noted
 
@@ -106,7 +106,7 @@ class HostState:
         return 0 if self.values is None else self.values.nbytes
 
 
-def _empty(heads: int, channels: int, bits: int, group_size: int, dtype: str) -> Host:
+def _empty(heads: int, channels: int, bits: int, group_size: int, dtype: str) -> HostArray:
     if not bits:
         return np.empty((1, heads, 0, channels), numpy_type(dtype))
     return np.empty((1, heads, 0, channels * bits // 8 + channels // group_size * 2 * itemsize(dtype)), np.uint8)

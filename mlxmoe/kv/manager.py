@@ -17,11 +17,11 @@ from mlxmoe.experts.manager import ExpertManager
 from mlxmoe.experts.plan import CHUNK, Plan
 from mlxmoe.experts.pressure import Pressure
 from mlxmoe.kv.cache import GROWTH_STEP, SNAPSHOTS, Cache
-from mlxmoe.kv.checkpoints import INTERVAL, LIKELY, WITHIN, Recording, has_small_checkpoints, plan_checkpoints
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree, keys_of
 from mlxmoe.kv.prefix_cache import FREE_TOKENS
 from mlxmoe.kv.reuse import PrefixStore
+from mlxmoe.kv.snapshots import INTERVAL, LIKELY, WITHIN, SnapshotRecorder, has_small_checkpoints, plan_checkpoints
 from mlxmoe.options import LoadOptions
 from mlxmoe.text.prompts import common_length
 
@@ -108,7 +108,9 @@ class KVCacheManager:
         self._caches.discard(cache)
         if cache.is_intact and (length := int(min(len(cache), cache.keep_until))):
             if cache.stateful and length == len(cache):
-                self.prefixes.add_checkpoint(cache, length, LIKELY, partial(Recording(cache, 0, (), ()).take, length))
+                self.prefixes.add_checkpoint(
+                    cache, length, LIKELY, partial(SnapshotRecorder(cache, 0, (), ()).take, length)
+                )
             self.prefixes.add_blocks(cache, length, is_last_use=True)
             self._shrink(self._prefix_room(self._plan))
         self._used_at = time.monotonic()
@@ -291,7 +293,7 @@ class KVCacheManager:
 
     def _recordings(
         self, caches: Sequence[Cache], counts: Sequence[int], room: int
-    ) -> dict[Cache, tuple[Recording, dict[int, float]]]:
+    ) -> dict[Cache, tuple[SnapshotRecorder, dict[int, float]]]:
         """For the caches that pass a checkpoint: those that there is room for, with their likelihoods."""
         recordings, memory = {}, self.prefixes.memory
         for cache, count in zip(caches, counts, strict=True):
@@ -308,7 +310,7 @@ class KVCacheManager:
             others = [others[number * len(others) // fit] for number in range(fit)]
             room -= size * fit
             wanted = {at: due[at] for at in sorted(needed + others)}
-            recordings[cache] = Recording(cache, count, list(due), wanted), wanted
+            recordings[cache] = SnapshotRecorder(cache, count, list(due), wanted), wanted
         return recordings
 
     def _due(self, cache: Cache, end: int) -> dict[int, float]:

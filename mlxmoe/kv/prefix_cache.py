@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from mlxmoe.kv.blob import Blob
-from mlxmoe.kv.checkpoints import LIKELY
 from mlxmoe.kv.keys import Key
+from mlxmoe.kv.snapshots import LIKELY
 
 MOST_ENTRIES = 8192  # each is a mapping, of which a process may have only so many
 HALF_LIFE = 32  # uses of the cache, of which a request makes two

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlxmoe.kv import checkpoints
+from mlxmoe.kv import snapshots
 from mlxmoe.kv.blob import Blob
 from mlxmoe.kv.blocks import blocks_from, fill_from
 from mlxmoe.kv.cache import Cache
@@ -71,7 +71,7 @@ class PrefixStore:
         """So that it is the last to be evicted."""
         self.memory.use(match.blocks, is_reuse=True)
         if match.checkpoint in self.memory.entries:
-            self.memory.entries[match.checkpoint].likelihood = checkpoints.LIKELY
+            self.memory.entries[match.checkpoint].likelihood = snapshots.LIKELY
 
     def fetch(self, tokens: Sequence[int], tree: Tree) -> tuple[Match, int]:
         """Bring the match into memory. Also returns how many of its tokens that gained."""
@@ -86,7 +86,7 @@ class PrefixStore:
         assert self.disk
         if blob := self.disk.read(key):
             entry = self.memory.add(key, blob)
-            entry.likelihood = checkpoints.LIKELY if key.is_checkpoint else 1
+            entry.likelihood = snapshots.LIKELY if key.is_checkpoint else 1
             entry.saving = self.disk.touch(key, time.time())
         return blob is not None
 
@@ -100,8 +100,8 @@ class PrefixStore:
         fill_from(blobs, cache, match.length, len(tokens), spent)
         if match.checkpoint:
             cache.checkpoint = entry = self.memory.entries[match.checkpoint]
-            checkpoints.restore(entry.blob, cache)
-            entry.likelihood, cache.saved_at = checkpoints.LIKELY, match.length if entry.is_on_disk else 0
+            snapshots.restore(entry.blob, cache)
+            entry.likelihood, cache.saved_at = snapshots.LIKELY, match.length if entry.is_on_disk else 0
         cache.tokens, cache.nbytes = list(tokens[: match.length]), cache.measure()
 
     def add_checkpoint(self, cache: Cache, position: int, likelihood: float, take: Callable[[], Blob]) -> None:

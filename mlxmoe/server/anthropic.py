@@ -16,7 +16,7 @@ from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.job import event, new_id
 from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
 from mlxmoe.server.parameters import Effort, Format, Sampling, Stops, Variables, thinking
-from mlxmoe.server.served import Served
+from mlxmoe.server.served import ServedModel
 
 # For each kind of piece, the type of its deltas and their field.
 DELTAS = {
@@ -249,7 +249,7 @@ def _delta(block: Block, kind: str, piece: str) -> Json:
 
 
 class CountJob(MessagesJob):
-    def prepare(self, served: Served, cancel: threading.Event) -> list[Deltas]:
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
         self.is_streamed, self.prompt_tokens = False, served.count_tokens(self.prompts[0], self.options)
         return []
 

@@ -19,7 +19,7 @@ from mlxmoe.server.access import Access
 from mlxmoe.server.anthropic import CountJob, MessagesJob
 from mlxmoe.server.api_errors import APIError, is_from_anthropic_client, log, without_folders
 from mlxmoe.server.body import Json
-from mlxmoe.server.catalog import Offer
+from mlxmoe.server.catalog import ModelEntry
 from mlxmoe.server.chat import ChatJob
 from mlxmoe.server.completions import TextJob
 from mlxmoe.server.exchange import JobKind
@@ -38,7 +38,7 @@ PROTOCOLS: dict[str, JobKind] = {
 def make_app(service: Service, access: Access) -> Starlette:
     host, started = service.host, datetime.now(UTC).replace(microsecond=0)
 
-    def described(offer: Offer, request: Request) -> Json:
+    def described(offer: ModelEntry, request: Request) -> Json:
         """A model's context is known only while it is loaded."""
         served = host.served
         context = served.model.stats().context_limit if served and served.name == offer.name else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlxmoe.kv.checkpoints import INTERVAL
+from mlxmoe.kv.snapshots import INTERVAL
 from mlxmoe.stats import Stats
 
 MARKER_OPENINGS = ("<|", "<\uff5c")  # some tokenizers do not call their role markers special

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mlxmoe
 from mlxmoe.errors import CheckpointError
-from mlxmoe.formats import library
+from mlxmoe.hub import library
 from mlxmoe.server.api_errors import APIError, without_folders
 from mlxmoe.server.body import Json
 
@@ -18,7 +18,7 @@ OF_THE_DEFAULT_ONLY = {"bits", "expert_bits", "routers", "head_density", "neuron
 
 
 @dataclass(frozen=True)
-class Offer:
+class ModelEntry:
     name: str
     source: str
     options: Json = field(default_factory=dict, compare=False)  # of `load`
@@ -26,19 +26,19 @@ class Offer:
 
 
 class Catalog:
-    def __init__(self, default: Offer, has_others: bool = False) -> None:
+    def __init__(self, default: ModelEntry, has_others: bool = False) -> None:
         self.default, self._has_others = default, has_others
         self._listed = {default.name: default}  # as clients last saw them
         self._scanning = asyncio.Lock()
 
-    async def offers(self) -> dict[str, Offer]:
+    async def offers(self) -> dict[str, ModelEntry]:
         """The models by name, as they are now."""
         if self._has_others:
             async with self._scanning:
                 self._listed = await asyncio.to_thread(self._scan)
         return self._listed
 
-    async def find(self, name: str) -> Offer:
+    async def find(self, name: str) -> ModelEntry:
         """A name is only ever looked up, so no client can have a path opened or a model downloaded."""
         if not self._has_others or not name:
             return self.default
@@ -47,14 +47,14 @@ class Catalog:
         async with self._scanning:
             return await asyncio.to_thread(self._look_up, name)
 
-    def _scan(self) -> dict[str, Offer]:
+    def _scan(self) -> dict[str, ModelEntry]:
         offers = {self.default.name: self.default}
         for found in mlxmoe.list_models():
             offer = self._offer_of(found.name, found.source)
             offers.setdefault(offer.name, offer)
         return offers
 
-    def _look_up(self, name: str) -> Offer:
+    def _look_up(self, name: str) -> ModelEntry:
         """Finds a model as the command line does. It lists folders, and reads the headers only of those that match."""
         may_mean_default = name.casefold() in self.default.name.casefold()
         try:
@@ -73,11 +73,11 @@ class Catalog:
             raise APIError(404, "model_not_found", without_folders(f"{entry.name} cannot be run. {problem}"), "model")
         return self._offer_of(entry.name, entry.source)
 
-    def _offer_of(self, name: str, source: str) -> Offer:
+    def _offer_of(self, name: str, source: str) -> ModelEntry:
         if source in (self.default.source, self._default_listed_source):
             return self.default
         options = {key: value for key, value in self.default.options.items() if key not in OF_THE_DEFAULT_ONLY}
-        return Offer(without_folders(name), source, options)
+        return ModelEntry(without_folders(name), source, options)
 
     @cached_property
     def _default_listed_source(self) -> str | None:

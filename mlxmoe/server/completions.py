@@ -15,7 +15,7 @@ from mlxmoe.server.body import Json
 from mlxmoe.server.delta import Delta, Deltas, Ending
 from mlxmoe.server.job import Job, event, new_id
 from mlxmoe.server.parameters import MAX_CHOICES, CompletionParameters, in_range_of
-from mlxmoe.server.served import Served
+from mlxmoe.server.served import ServedModel
 from mlxmoe.text.detokenizer import decode
 from mlxmoe.text.prompts import PromptLike
 
@@ -126,7 +126,7 @@ class TextJob(ChoicesJob):
         self._offsets: Counter[int] = Counter()
         self._characters = defaultdict[int, Any](lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
-    def prepare(self, served: Served, cancel: threading.Event) -> list[Deltas]:
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
         choices = super().prepare(served, cancel)
         if self._asked.echo and not cancel.is_set():
             texts = [it if isinstance(it, str) else decode(served.model.tokenizer, it) for it in self._asked.prompt]

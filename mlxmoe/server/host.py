@@ -8,26 +8,26 @@ from contextlib import ExitStack, asynccontextmanager
 
 import mlxmoe
 from mlxmoe.errors import ClosedError
-from mlxmoe.formats.source import is_on_disk
+from mlxmoe.hub.source import is_on_disk
 from mlxmoe.progress import Report
 from mlxmoe.server.api_errors import APIError, log
-from mlxmoe.server.catalog import Catalog, Offer
+from mlxmoe.server.catalog import Catalog, ModelEntry
 from mlxmoe.server.metrics import Metrics
-from mlxmoe.server.served import Served
+from mlxmoe.server.served import ServedModel
 
 
-class Host:
+class ModelHost:
     """It loads the default model at once. After that it is used only from the event loop."""
 
     def __init__(self, catalog: Catalog, report: Report, idle_seconds: float | None = None) -> None:
         self.catalog, self._idle_seconds = catalog, idle_seconds
         self.metrics = Metrics(lambda: served.model.stats() if (served := self.served) else None)
-        self.served: Served | None = None
+        self.served: ServedModel | None = None
         self.loading: str | None = None  # a model's name
         self._offer = catalog.default  # that of `served`
         self._default_failure: Exception | None = None
         self._turn = asyncio.Lock()  # fair, so requests for the model in memory cannot keep another out
-        self._waiting: Counter[Offer] = Counter()
+        self._waiting: Counter[ModelEntry] = Counter()
         self._users, self._is_unused = 0, asyncio.Event()
         self._is_unused.set()
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -41,7 +41,7 @@ class Host:
         return (served.breakage() or served.last_failure) if served else self._default_failure
 
     @asynccontextmanager
-    async def using(self, name: str) -> AsyncIterator[Served]:
+    async def using(self, name: str) -> AsyncIterator[ServedModel]:
         offer = await self.catalog.find(name)
         self._waiting[offer] += 1
         try:
@@ -62,7 +62,7 @@ class Host:
                 self._is_unused.set()
             self.start_idling()
 
-    async def _ready(self, offer: Offer) -> Served:
+    async def _ready(self, offer: ModelEntry) -> ServedModel:
         if self._change and not self._change.done():  # an unloading, or a load for a client that has left
             await asyncio.wait([self._change])
         if self.served and self._offer == offer:
@@ -78,7 +78,7 @@ class Host:
         assert self.served
         return self.served
 
-    def _change_to(self, offer: Offer | None) -> asyncio.Future[None]:
+    def _change_to(self, offer: ModelEntry | None) -> asyncio.Future[None]:
         old, self.served = self.served, None
 
         def change() -> None:
@@ -102,12 +102,12 @@ class Host:
 
         return report
 
-    def _load(self, offer: Offer, report: Report) -> None:
+    def _load(self, offer: ModelEntry, report: Report) -> None:
         self.loading, failure = offer.name, None
         try:
             with ExitStack() as opened:
                 model = opened.enter_context(mlxmoe.load(offer.source, on_progress=report, **offer.options))
-                self._offer, self.served = offer, Served(model, offer.name, offer.prompt_format, self.metrics)
+                self._offer, self.served = offer, ServedModel(model, offer.name, offer.prompt_format, self.metrics)
                 opened.pop_all()
         except mlxmoe.Error as error:
             failure = None if isinstance(error, ClosedError) else type(error)(str(error))

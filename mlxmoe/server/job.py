@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from mlxmoe.server.api_errors import APIError
 from mlxmoe.server.body import Body, Json
 from mlxmoe.server.delta import Delta, Deltas
-from mlxmoe.server.served import Served
+from mlxmoe.server.served import ServedModel
 from mlxmoe.sizes import format_size
 from mlxmoe.text.prompts import PromptLike
 
@@ -31,7 +31,7 @@ class Job(ABC):
         self.choices = len(prompts) * n
         self.prompt_tokens = 0
 
-    def prepare(self, served: Served, cancel: threading.Event) -> list[Deltas]:
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
         """Checks and tokenizes each prompt, once. A choice is computed as it is iterated."""
         self.model_name = served.name
         choices: list[Deltas] = []

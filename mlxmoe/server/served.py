@@ -22,7 +22,7 @@ from mlxmoe.text.prompts import PromptLike, TooLong, make_prompt
 MOST_COUNTED = 250_000  # tokens beyond the context
 
 
-class Served:
+class ServedModel:
     def __init__(self, model: mlxmoe.Model, name: str, prompt_format: str | Path | None, metrics: Metrics) -> None:
         self.model, self.name, self._prompt_format, self._metrics = model, name, prompt_format, metrics
         self._runner = engine_of(model).runner

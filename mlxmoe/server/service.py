@@ -8,14 +8,14 @@ from starlette.types import Receive, Scope, Send
 
 from mlxmoe.server.api_errors import APIError, invalid, log, shutting_down
 from mlxmoe.server.exchange import Exchange, JobKind
-from mlxmoe.server.host import Host
+from mlxmoe.server.host import ModelHost
 
 CHECKERS = 2  # threads; few, because tokenizing a huge prompt takes much memory
 MAX_BODIES_BYTES = 256_000_000  # of all the requests in progress
 
 
 class Service:
-    def __init__(self, host: Host, max_requests: int) -> None:
+    def __init__(self, host: ModelHost, max_requests: int) -> None:
         self.host, self._max_requests = host, max_requests
         self._exchanges: set[Exchange] = set()
         self._is_ending = False

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.sparsity.choice import best
 from mlxmoe.sparsity.regression import moments, steadied
 from mlxmoe.sparsity.routers import Pair
@@ -13,7 +13,7 @@ REFITS = 2  # of an estimate; more gain nothing
 LEAST_WEIGHT = 0.02  # so that a group that is never skipped has an estimate too
 
 
-def errors(estimate: Pair, samples: Samples, block: Block) -> Host:
+def errors(estimate: Pair, samples: Samples, block: Block) -> HostArray:
     """[token, group]: by how much skipping each would change the residual stream."""
     scale, bias = estimate
     return samples.norms_of(block.y - (scale * block.values + bias))
@@ -44,9 +44,9 @@ def _fit_lines(samples: Samples, earlier: Pair | None) -> Pair:
     return scale.astype(np.float32), (y - scale * v).astype(np.float32)
 
 
-def shares(norms: Host) -> Host:
+def shares(norms: HostArray) -> HostArray:
     """What a router predicts. A size, unlike a label, ranks the groups rightly at every density."""
-    sizes: Host = norms / np.maximum(np.linalg.norm(norms, axis=1, keepdims=True), 1e-30)
+    sizes: HostArray = norms / np.maximum(np.linalg.norm(norms, axis=1, keepdims=True), 1e-30)
     return sizes
 
 

@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.errors import RouterError
 from mlxmoe.formats.config import Config
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.patches import calls_attention
 from mlxmoe.sparsity.hooks import Attention, intercept
 
@@ -82,20 +82,20 @@ def output_of(layer: nn.Module) -> Any:
     return layer.self_attn.get("o_proj", layer.self_attn.get("out_proj"))
 
 
-def multiply(linear: Any, x: Host) -> Host:
+def multiply(linear: Any, x: HostArray) -> HostArray:
     """By the layer's matrix, whatever its encoding and back end, and without its bias."""
     y = np.array(linear(mx.array(np.concatenate([x, np.zeros_like(x[:1])]))).astype(mx.float32))
-    product: Host = y[:-1] - y[-1]
+    product: HostArray = y[:-1] - y[-1]
     return product
 
 
-def mark_of(model: nn.Module, layout: Layout) -> Host:
+def mark_of(model: nn.Module, layout: Layout) -> HostArray:
     """What each output projection makes of a fixed vector. It survives quantizing, and differs between models."""
     probe = np.sin(np.arange(layout.heads * layout.head_size, dtype=np.float64) ** 2).astype(np.float32)
     marks = np.stack([multiply(output_of(layer), probe[None])[0, :MARK_SIZE] for layer in model.layers])
-    scaled: Host = marks / np.maximum(np.linalg.norm(marks, axis=1, keepdims=True), 1e-30)
+    scaled: HostArray = marks / np.maximum(np.linalg.norm(marks, axis=1, keepdims=True), 1e-30)
     return scaled
 
 
-def are_alike(mark: Host, other: Host) -> bool:
+def are_alike(mark: HostArray, other: HostArray) -> bool:
     return mark.shape == other.shape and float((mark * other).sum(axis=1).mean()) >= LEAST_LIKENESS

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlxmoe import machine
-from mlxmoe.kernels.dtypes import Host, mlx_type
+from mlxmoe.kernels.dtypes import HostArray, mlx_type
 from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.routers import Pair
 
@@ -18,7 +18,7 @@ def head_chooser(router: Pair, kept: int) -> Callable[[mx.array], mx.array]:
     return lambda x: _best(mx.addmm(bias, x.reshape(len(x), -1), weight.T), kept)
 
 
-def neuron_chooser(matrices: list[Host], dtype: str) -> Callable[[mx.array, int], mx.array]:
+def neuron_chooser(matrices: list[HostArray], dtype: str) -> Callable[[mx.array, int], mx.array]:
     """From that input and a count to the neurons that the batch shares. The matrices are kept in `dtype`."""
     weights = [mx.array(matrix).astype(mlx_type(dtype)) for matrix in matrices]
     mx.eval(weights)

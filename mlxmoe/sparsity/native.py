@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host, mlx_type, numpy_type, to_host
+from mlxmoe.kernels.dtypes import HostArray, mlx_type, numpy_type, to_host
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.native import _kernels
 from mlxmoe.kernels.native.bridge import floats
@@ -25,12 +25,12 @@ class NativeSparsity:
         self._head_routers = {number: (_plain(weight, "float32"), bias) for number, (weight, bias) in routers.items()}
         self._mlps = {n: _Mlp(cpu, model.layers[n], plan.neuron_router(n), plan.dtype) for n in plan.sparse_mlps}
 
-    def choose_groups(self, layer: int, x: Host) -> Host:
+    def choose_groups(self, layer: int, x: HostArray) -> HostArray:
         """[sequence, kept], from the input of the layer's attention."""
         weight, bias = self._head_routers[layer]
         return best(self._cpu.matmul(weight, x) + bias, self._groups)
 
-    def feed_forward(self, layer: int, x: Host, attention_input: Host, is_decoding: bool) -> Host:
+    def feed_forward(self, layer: int, x: HostArray, attention_input: HostArray, is_decoding: bool) -> HostArray:
         mlp, count = self._mlps[layer], self._budget.kept(layer, len(x)) if is_decoding else None
         return mlp.sparse(x, mlp.choose(attention_input, count)) if count else mlp.dense(x)
 
@@ -38,32 +38,32 @@ class NativeSparsity:
 class _Mlp:
     """down(relu(up(x))). It keeps the router, and a copy of `down` with a row for each neuron, in `dtype`."""
 
-    def __init__(self, cpu: Processor, layer: Any, router: list[Host], dtype: str) -> None:
+    def __init__(self, cpu: Processor, layer: Any, router: list[HostArray], dtype: str) -> None:
         self._cpu, self._up, self._down = cpu, layer.fc1.matrix, layer.fc2.matrix
         self._up_bias, self._down_bias = _bias(layer.fc1), _bias(layer.fc2)
         self._router = [_plain(_narrowed(matrix, dtype), dtype) for matrix in router]
         self._by_neuron = _turned(cpu, self._down, dtype)
 
-    def choose(self, attention_input: Host, count: int) -> Host:
+    def choose(self, attention_input: HostArray, count: int) -> HostArray:
         """The neurons that the batch shares."""
         scores = attention_input
         for weight in self._router:
             scores = self._cpu.matmul(weight, scores)
         return best(pooled(scores), count)
 
-    def sparse(self, x: Host, neurons: Host) -> Host:
+    def sparse(self, x: HostArray, neurons: HostArray) -> HostArray:
         y = np.empty(x.shape, np.float32)
         matrices = self._up.handles[0], self._up_bias, self._by_neuron.handles[0]
         _kernels.chosen_mlp(self._cpu.handle, *matrices, neurons, x, y)
         return y + self._down_bias
 
-    def dense(self, x: Host) -> Host:
+    def dense(self, x: HostArray) -> HostArray:
         hidden = self._cpu.matmul(self._up, x)
         hidden += self._up_bias
         return self._cpu.matmul(self._down, np.maximum(hidden, 0, out=hidden)) + self._down_bias
 
 
-def _bias(linear: Any) -> Host:
+def _bias(linear: Any) -> HostArray:
     return floats(linear["bias"]).copy() if "bias" in linear else np.zeros(linear.matrix.rows, np.float32)
 
 
@@ -75,9 +75,9 @@ def _turned(cpu: Processor, matrix: Matrices, dtype: str) -> Matrices:
     return _plain(turned, dtype)
 
 
-def _narrowed(values: Host, dtype: str) -> Host:
+def _narrowed(values: HostArray, dtype: str) -> HostArray:
     return to_host(mx.array(values).astype(mlx_type(dtype))).copy()
 
 
-def _plain(values: Host, dtype: str) -> Matrices:
+def _plain(values: HostArray, dtype: str) -> Matrices:
     return Matrices(Encoding.plain(dtype), values.shape, [{"weight": np.ascontiguousarray(values)}])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.sparsity.choice import pooled
 from mlxmoe.sparsity.layout import Layout
 from mlxmoe.sparsity.regression import moments, steadied
@@ -21,11 +21,11 @@ def rank_of(layout: Layout) -> int:
 
 
 class _Adam:
-    def __init__(self, values: Host) -> None:
+    def __init__(self, values: HostArray) -> None:
         self.values, self._steps = values.astype(np.float32), 0
         self._mean, self._square = np.zeros_like(self.values), np.zeros_like(self.values)
 
-    def step(self, gradient: Host, rate: float) -> None:
+    def step(self, gradient: HostArray, rate: float) -> None:
         self._steps += 1
         self._mean += 0.1 * (gradient - self._mean)
         self._square += 0.01 * (gradient * gradient - self._square)
@@ -58,12 +58,12 @@ def fit_neurons(samples: Samples) -> Pair:
     return inward.values @ whiten, outward.values
 
 
-def recall_curves(router: Pair, samples: Samples) -> dict[int, Host]:
+def recall_curves(router: Pair, samples: Samples) -> dict[int, HostArray]:
     """For each batch size that the tokens can fill, the mean recall of keeping 1, 2, 3... neurons.
 
     A batch's recall is the share that is kept of the neurons that any of its tokens activates.
     """
-    curves: dict[int, list[Host]] = {}
+    curves: dict[int, list[HostArray]] = {}
     batches = dict.fromkeys(BATCH_SIZES, 0)
     for block in samples.blocks():
         scores = block.x @ router[0].T @ router[1].T
@@ -78,6 +78,6 @@ def recall_curves(router: Pair, samples: Samples) -> dict[int, Host]:
     return {size: 1 - np.sum(missed, axis=0) / batches[size] for size, missed in curves.items()}
 
 
-def calibrate(curve: Host) -> int:
+def calibrate(curve: HostArray) -> int:
     """The fewest neurons that give the recall."""
     return int(np.argmax(curve >= RECALL + MARGIN)) + 1

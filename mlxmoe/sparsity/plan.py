@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from mlxmoe.errors import RouterError
 from mlxmoe.formats.checkpoint import Checkpoint
-from mlxmoe.kernels.dtypes import Host, itemsize
+from mlxmoe.kernels.dtypes import HostArray, itemsize
 from mlxmoe.options import LoadOptions
 from mlxmoe.sparsity.counts import NAME, Counts, count_for, read_counts
 from mlxmoe.sparsity.folder import NO_RELU, of_another_model, open_routers
@@ -57,7 +57,7 @@ class SparsityPlan:
         if origin and not are_alike(origin.mark, mark_of(model, self.layout)):
             raise of_another_model(self.folder, origin, "(with the same sizes, but other weights)")
 
-    def neuron_router(self, layer: int) -> list[Host]:
+    def neuron_router(self, layer: int) -> list[HostArray]:
         """Its matrices, or their product where that is smaller."""
         inward, outward = self.routers.neurons[layer]
         is_wide = inward.size + outward.size > self.layout.width * self.layout.neurons

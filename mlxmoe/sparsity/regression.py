@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.sparsity.samples import Block, Samples
 
 
-def moments(samples: Samples, target: Callable[[Block], Host], with_constant: bool) -> tuple[Host, Host]:
+def moments(samples: Samples, target: Callable[[Block], HostArray], with_constant: bool) -> tuple[HostArray, HostArray]:
     """The means of x'x and x'y. `with_constant` appends a 1 to each x."""
     xx = xy = np.zeros(())
     for block in samples.blocks():
@@ -17,8 +17,8 @@ def moments(samples: Samples, target: Callable[[Block], Host], with_constant: bo
     return xx / len(samples.tokens), xy / len(samples.tokens)
 
 
-def steadied(xx: Host, ridge: float) -> Host:
+def steadied(xx: HostArray, ridge: float) -> HostArray:
     """The penalty follows each channel's own size, since a few are far larger than the rest."""
     sizes = np.diag(xx)
-    result: Host = xx + np.diag(ridge * sizes + 1e-6 * sizes.mean() + 1e-20)
+    result: HostArray = xx + np.diag(ridge * sizes + 1e-6 * sizes.mean() + 1e-20)
     return result

@@ -10,14 +10,14 @@ import safetensors.numpy
 
 from mlxmoe.errors import RouterError
 from mlxmoe.files import write_atomically
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.sparsity.layout import Layout
 
 FILE = "routers.safetensors"
 VERSION = 2  # version 1 is the same without estimates
 RETRAIN = "Make them again with `mlxmoe train-routers`."
 
-Pair = tuple[Host, Host]
+Pair = tuple[HostArray, HostArray]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Origin:
 
     name: str
     layout: Layout
-    mark: Host
+    mark: HostArray
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxmoe.errors import ComputeError
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.sparsity.hooks import Attention, intercept
 from mlxmoe.sparsity.layout import Layout, mark_of, multiply, output_of
 
@@ -33,10 +33,10 @@ def record_type(layout: Layout) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Block:
-    x: Host
-    y: Host
-    values: Host
-    active: Host
+    x: HostArray
+    y: HostArray
+    values: HostArray
+    active: HostArray
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Samples:
     path: Path
     layout: Layout
     tokens: range
-    norms_of: Callable[[Host], Host]  # the layer's `GroupNorms`
+    norms_of: Callable[[HostArray], HostArray]  # the layer's `GroupNorms`
 
     def blocks(self, rng: np.random.Generator | None = None) -> Iterator[Block]:
         """Each has tokens from all over the run, so that a batch of them is like unrelated sequences."""
@@ -66,16 +66,16 @@ class GroupNorms:
         parts = multiply(output_of(layer), identity).reshape(layout.groups, -1, layout.width)
         self._grams = parts @ parts.swapaxes(1, 2)
 
-    def __call__(self, y: Host) -> Host:
+    def __call__(self, y: HostArray) -> HostArray:
         """[token, group, head of the group, channel] gives [token, group]."""
         outputs = y.reshape(len(y), len(self._grams), -1).swapaxes(0, 1)
-        norms: Host = np.sqrt(np.abs((outputs @ self._grams * outputs).sum(axis=-1))).T
+        norms: HostArray = np.sqrt(np.abs((outputs @ self._grams * outputs).sum(axis=-1))).T
         return norms
 
 
-def by_token(heads: mx.array, layout: Layout) -> Host:
+def by_token(heads: mx.array, layout: Layout) -> HostArray:
     """[1, head, token, channel] to [token, group, head of the group, channel]."""
-    tokens: Host = np.asarray(heads.astype(mx.float32))[0].swapaxes(0, 1)
+    tokens: HostArray = np.asarray(heads.astype(mx.float32))[0].swapaxes(0, 1)
     return tokens.reshape(len(tokens), layout.groups, -1, layout.head_size)
 
 
@@ -84,9 +84,9 @@ class Recorder:
 
     def __init__(self, folder: Path, layout: Layout) -> None:
         self._folder, self._layout = folder, layout
-        self._pending: Host = np.empty(0)
+        self._pending: HostArray = np.empty(0)
         self._norms: list[GroupNorms] = []
-        self.mark: Host = np.empty(0)  # of the model that it watches
+        self.mark: HostArray = np.empty(0)  # of the model that it watches
 
     def samples(self, layer: int, tokens: range) -> Samples:
         return Samples(self._path(layer), self._layout, tokens, self._norms[layer])

@@ -29,7 +29,7 @@ _MOST_AFTER_OPENING = 200  # characters that a system message may add to it, as 
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChatLayout:
     text: str
     opening: str  # the end of the text, which opens the reply; the next turn's prompt may have it otherwise
     form: ReplyForm
@@ -37,7 +37,7 @@ class Layout:
     stops: tuple[str, ...] = ()
 
 
-def lay_out(messages: Messages, options: GenerationOptions, tokenizer: TokenizerWrapper) -> Layout:
+def lay_out(messages: Messages, options: GenerationOptions, tokenizer: TokenizerWrapper) -> ChatLayout:
     chosen = options.prompt_format
     if options.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
         raise OptionError("With continue_final_message, the last message must be the assistant's, and have no calls.")
@@ -95,7 +95,7 @@ def _named(name: str, tokenizer: TokenizerWrapper) -> Template:
     return template
 
 
-def _lay_out(messages: Messages, options: GenerationOptions, template: Template) -> Layout:
+def _lay_out(messages: Messages, options: GenerationOptions, template: Template) -> ChatLayout:
     control = template.control_tokens
     # A format of patterns says itself what it has no place for, so the history is not fitted to it.
     is_patterns = isinstance(options.prompt_format, str) and isinstance(FORMATS[options.prompt_format], PromptFormat)
@@ -130,7 +130,7 @@ def _lay_out(messages: Messages, options: GenerationOptions, template: Template)
         opening += text[len(opened) :]
         form = replace(form, begun=last["content"] or last.get("reasoning_content", ""))
     calls = template.call_syntax if options.offered_tools else None
-    return Layout(text, opening, replace(form, calls=calls), control)
+    return ChatLayout(text, opening, replace(form, calls=calls), control)
 
 
 def _listed_tools(options: GenerationOptions) -> list[Mapping[str, Any]]:

@@ -15,7 +15,7 @@ from llguidance import TokenizerWrapper as Described
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.options import CONSTRAINTS, GenerationOptions
 from mlxmoe.text import call_syntax, reasoning
 from mlxmoe.text.call_grammar import JSON_STYLE, PRELUDE, CallGrammar, either, literal, sequence
@@ -53,7 +53,7 @@ class Constraint:
         if met := next((stage for stage in self._alive if stage.following and stage.matcher.is_accepting()), None):
             self._alive = [*([] if met.matcher.is_stopped() else [met]), *_fresh(met.following)]
 
-    def allowed(self) -> Host:
+    def allowed(self) -> HostArray:
         """For each token, whether it may come next."""
         bits = np.zeros((self._vocabulary // 32 + 1) * 4, np.uint8)
         for stage in self._alive:

@@ -10,7 +10,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions, is_whole
 from mlxmoe.text import history
-from mlxmoe.text.chat_template import Layout, lay_out, reply_form
+from mlxmoe.text.chat_template import ChatLayout, lay_out, reply_form
 from mlxmoe.text.constraints import Stage, compile_stages
 from mlxmoe.text.control_tokens import BREAK, ControlTokens
 from mlxmoe.text.detokenizer import CONTEXT, decode
@@ -125,7 +125,7 @@ def _conversation(given: Sequence[Any], options: GenerationOptions, tokenizer: T
     return Prompt(tokens, len(tokens) - _opening_length(layout, tokenizer), layout.stops, ends, form=layout.form)
 
 
-def _opening_length(layout: Layout, tokenizer: TokenizerWrapper) -> int:
+def _opening_length(layout: ChatLayout, tokenizer: TokenizerWrapper) -> int:
     """How many of the prompt's last tokens depend on the reply's opening, which can join the text before it."""
     if not layout.opening:
         return 0

@@ -8,8 +8,8 @@ import numpy as np
 
 from mlxmoe.bench.perplexity import pieces
 from mlxmoe.errors import OptionError
-from mlxmoe.formats.source import Source
-from mlxmoe.formats.storage import check_free_space
+from mlxmoe.hub.source import Source
+from mlxmoe.hub.storage import check_free_space
 from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -23,7 +23,7 @@ SET_ASIDE = 8  # one window in so many is held out, and another calibrates the n
 
 
 @dataclass(frozen=True)
-class Recording:
+class Activations:
     recorder: Recorder
     training: range  # tokens of each layer's file; those before it are the model's own text
     calibration: range
@@ -43,7 +43,7 @@ class Recording:
 
 def record(
     source: Source, options: LoadOptions, layout: Layout, text: str, max_tokens: int, folder: Path, report: Report
-) -> Recording:
+) -> Activations:
     with Model(source, options, report) as model:  # one that is watched writes slowly, and a sequence at a time
         windows = _windows(model, text, max_tokens)
         length, own_count = len(windows[0]), len(windows) // 2
@@ -63,7 +63,7 @@ def record(
             model.prefill(window, model.new_cache())
         report(Progress("train", message, total, total))
     start, first, second, end = accumulate(sum(map(len, part)) for part in parts)
-    return Recording(recorder, range(start, first), range(first, second), range(second, end), held_out)
+    return Activations(recorder, range(start, first), range(first, second), range(second, end), held_out)
 
 
 def _windows(model: Model, text: str, max_tokens: int) -> list[list[int]]:

@@ -9,8 +9,8 @@ from mlxmoe.bench.perplexity import Sequences, decode_perplexity
 from mlxmoe.engine.thread import run_apart
 from mlxmoe.errors import StorageError
 from mlxmoe.files import write_error
-from mlxmoe.formats.source import peek
-from mlxmoe.formats.storage import publish, staging
+from mlxmoe.hub.source import peek
+from mlxmoe.hub.storage import publish, staging
 from mlxmoe.model import Model
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -20,7 +20,7 @@ from mlxmoe.sparsity.layout import Layout, layout_of
 from mlxmoe.sparsity.neuron_training import calibrate, fit_neurons, recall_curves
 from mlxmoe.sparsity.routers import Origin, Routers, Score, write_routers
 from mlxmoe.training.outcome import DensityOutcome, LayerOutcome, Outcome
-from mlxmoe.training.recording import WINDOW, Recording, record
+from mlxmoe.training.recording import WINDOW, Activations, record
 
 DENSITIES = (1.0, 0.875, 0.75, 0.625, 0.5)
 HEAD_TOKENS, NEURON_TOKENS = 16384, 32768  # recorded by default; a neuron router has far more to learn
@@ -59,7 +59,7 @@ def find_layout(source: str) -> Layout:
         return run_apart(lambda: layout_of(open_index().config))
 
 
-def _fit(routers: Routers, recording: Recording, layout: Layout, report: Report) -> tuple[list[LayerOutcome], Counts]:
+def _fit(routers: Routers, recording: Activations, layout: Layout, report: Report) -> tuple[list[LayerOutcome], Counts]:
     outcomes, counts = [], defaultdict(list)
     for layer in range(layout.layers):
         report(Progress("train", "Training the routers", layer, layout.layers))

@@ -7,7 +7,7 @@ import pytest
 import mlxmoe
 from mlxmoe.bench import recommendations
 from mlxmoe.experts.plan import Memory
-from mlxmoe.formats.reference import Reference
+from mlxmoe.hub.reference import Reference
 from tests.support.running import refuses
 
 QWEN = "mlx-community/Qwen3.6-35B-A3B-4bit"

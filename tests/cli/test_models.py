@@ -11,8 +11,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe.cli.main import main
-from mlxmoe.formats import download
-from mlxmoe.formats.source import is_on_disk
+from mlxmoe.hub import download
+from mlxmoe.hub.source import is_on_disk
 from tests.support import hub as hub_server
 from tests.support import tiny
 from tests.support.edits import edit_config, shard

@@ -11,7 +11,7 @@ from huggingface_hub import file_download
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import mlxmoe
-from mlxmoe.formats import download
+from mlxmoe.hub import download
 from tests.support import tiny
 from tests.support.edits import shard
 from tests.support.gguf_files import tiny_gguf, write_gguf

@@ -10,7 +10,7 @@ import mlxmoe
 from mlxmoe.bench import comparison, kernels, tune
 from mlxmoe.bench.comparison import Comparison
 from mlxmoe.cli.main import main
-from mlxmoe.models.tuning import Tuning
+from mlxmoe.loader.tuning import Tuning
 from mlxmoe.options import LoadOptions
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf

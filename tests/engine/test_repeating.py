@@ -9,11 +9,11 @@ import mlx.core as mx
 import pytest
 
 import mlxmoe
+from mlxmoe.decoders import library
 from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.experts.plan import Footprint, Plan
 from mlxmoe.kernels import mlx_backend
 from mlxmoe.kv.keys import BLOCK
-from mlxmoe.models import decoder
 from tests.engine.test_speculation import guess_from
 from tests.models.test_recorded import UNRECORDED
 from tests.support import tiny
@@ -63,7 +63,7 @@ def test_pieces_and_drafts_in_lockstep_give_what_they_give_in_turn(tmp_path, mon
     monkeypatch.setattr(Footprint, "piece_size", lambda *_: 5)
     with mlxmoe.load(write(tmp_path, family), backend="mlx") as model:
         with pytest.MonkeyPatch.context() as in_turn:
-            in_turn.setattr(decoder, "in_lockstep", lambda calls, _: [call() for call in calls])
+            in_turn.setattr(library, "in_lockstep", lambda calls, _: [call() for call in calls])
             expected = reply(model, SHORT, speculate=False)
         guess_from(monkeypatch, SHORT + expected.tokens)
         found = reply(model, SHORT)

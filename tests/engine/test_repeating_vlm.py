@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.decoders import library
 from mlxmoe.experts.plan import Footprint
 from mlxmoe.kv.keys import BLOCK
-from mlxmoe.models import decoder
 from tests.engine.test_repeating import assert_same, reply
 from tests.engine.test_speculation import guess_from
 from tests.models.test_bfloat16 import BOUND, LEAST_WITHOUT_EXPERTS, TEXTS, decoding_error, lose_experts_in_decoding
@@ -42,7 +42,7 @@ def test_neither_lockstep_nor_prefixes_nor_drafts_change_a_bit(written, monkeypa
         reused = reply(model, prompt, speculate=False)
         forget_all(model)
         with pytest.MonkeyPatch.context() as in_turn:
-            in_turn.setattr(decoder, "in_lockstep", lambda calls, _: [call() for call in calls])
+            in_turn.setattr(library, "in_lockstep", lambda calls, _: [call() for call in calls])
             fresh = reply(model, prompt, speculate=False)
         guess_from(monkeypatch, prompt + fresh.tokens)
         drafted = reply(model, prompt)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.decoders import library
 from mlxmoe.engine import engine
 from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.engine.drafter import CATCH_UP, Drafter
-from mlxmoe.kv.checkpoints import INTERVAL
-from mlxmoe.models import decoder
+from mlxmoe.kv.snapshots import INTERVAL
 from tests.support import tiny
 from tests.support.families import VOCABULARY
 from tests.support.passes import record_passes
@@ -80,7 +80,7 @@ def test_the_native_kernels_change_no_bit(tmp_path, monkeypatch, family):
 @KINDS_OF_CACHE
 def test_a_reply_that_need_not_repeat_checks_a_draft_in_one_call(tmp_path, monkeypatch, family):
     pieces = []
-    monkeypatch.setattr(decoder, "in_lockstep", lambda calls, _: pieces.append(calls) or [call() for call in calls])
+    monkeypatch.setattr(library, "in_lockstep", lambda calls, _: pieces.append(calls) or [call() for call in calls])
     with mlxmoe.load(tiny.write_model(tmp_path, family), backend="mlx", dtype="float32") as model:
         assert_lossless(model, monkeypatch, **LENGTH, **UNSEEDED)
     assert not pieces

@@ -9,9 +9,9 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.experts.mapped import MappedStore
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
 from tests.support import layouts, tiny
 from tests.support.running import every_backend, needs_native, refuses
 

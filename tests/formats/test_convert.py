@@ -14,9 +14,9 @@ import pytest
 from safetensors import safe_open
 
 import mlxmoe
-from mlxmoe.formats import convert as writer
-from mlxmoe.formats import copies
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert import copies
+from mlxmoe.convert import writer as writer
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.formats.safetensors import read_header
 from tests.support import layouts, tiny
 from tests.support.running import refuses
@@ -147,7 +147,7 @@ def test_a_full_disk_leaves_nothing(olmoe, tmp_path, monkeypatch):
 
 def test_a_kill_leaves_no_model_and_the_next_run_clears_up(olmoe, tmp_path):
     script = (
-        "import os, sys; from pathlib import Path; from mlxmoe.formats.copies import convert, Recipe\n"
+        "import os, sys; from pathlib import Path; from mlxmoe.convert.copies import convert, Recipe\n"
         "convert(sys.argv[1], Path(sys.argv[2]), Recipe(4), False, lambda p: p.done > 9999 and os.kill(os.getpid(), 9))"
     )
     assert subprocess.run([sys.executable, "-c", script, olmoe, tmp_path / "out"]).returncode == -signal.SIGKILL

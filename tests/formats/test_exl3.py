@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.formats import convert as converting
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert import writer as converting
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.metal import check
 from tests.support import layouts, tiny

@@ -10,7 +10,7 @@ from mlxmoe_chat.chats import Chat, saved_chats
 
 import mlxmoe
 from mlxmoe.formats.gguf import variants
-from mlxmoe.formats.source import locate
+from mlxmoe.hub.source import locate
 from tests.support import tiny
 from tests.support.edits import edit_config, edit_header, shard
 from tests.support.gguf_files import tiny_gguf, write_gguf

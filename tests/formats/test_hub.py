@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.formats import download, remote, transfers
-from mlxmoe.formats.reference import Reference
-from mlxmoe.formats.source import locate
+from mlxmoe.hub import download, remote, transfers
+from mlxmoe.hub.reference import Reference
+from mlxmoe.hub.source import locate
 from tests.support import tiny
 from tests.support.edits import config, entry, shard
 from tests.support.hub import REPO, commit_of

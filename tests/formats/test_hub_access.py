@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import mlxmoe
-from mlxmoe.formats.reference import Reference
+from mlxmoe.hub.reference import Reference
 from tests.support.hub import REPO
 from tests.support.running import refuses
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.formats.copies import convert
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.formats.huggingface import check_quantization
-from mlxmoe.formats.recipe import Recipe
 from tests.support import layouts, tiny
 from tests.support.running import BACKENDS, refuses
 
@@ -39,7 +39,7 @@ def published(tmp_path_factory):
 @pytest.mark.torch
 @pytest.mark.parametrize("release", ENCODINGS)
 def test_encoding(published, release, home, tmp_path):
-    from mlxmoe.formats.source import open_checkpoint
+    from mlxmoe.hub.source import open_checkpoint
 
     folder, expected = published.release(release)
     encoding, is_in_place = ENCODINGS[release]

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import mlxmoe
-from mlxmoe.formats import convert as writer
-from mlxmoe.formats import fingerprint
+from mlxmoe.convert import fingerprint
+from mlxmoe.convert import writer as writer
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.running import refuses

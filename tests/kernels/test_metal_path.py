@@ -12,8 +12,8 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from mlx_lm.utils import load_model
 
 import mlxmoe
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.kernels import mlx_backend
 from mlxmoe.kernels.dtypes import to_host
 from mlxmoe.kernels.encodings import Encoding

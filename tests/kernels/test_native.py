@@ -37,7 +37,7 @@ def start(request, monkeypatch, tmp_path_factory):
         stand_in = driver.Driver(_built[build], name)
         request.addfinalizer(stand_in.close)
         monkeypatch.setattr(processor, "_kernels", stand_in)
-        monkeypatch.setattr("mlxmoe.kernels.native.recording.program._kernels", stand_in)
+        monkeypatch.setattr("mlxmoe.kernels.native.program._kernels", stand_in)
     return partial(Processor, 3, instruction_set=name)
 
 

@@ -15,10 +15,10 @@ from mlxmoe.kv.host import HostCache
 from tests.kernels.test_native import start  # noqa: F401
 
 from mlxmoe.kernels.native.processor import Processor  # isort: skip
-from mlxmoe.kernels.native.recording.layout import Layout
-from mlxmoe.kernels.native.recording.program import Frame, Program, Segment
-from mlxmoe.kernels.native.recording.steps import CachedShape, Steps, Unrecordable, Value, fresh
-from mlxmoe.kernels.native.recording.tape import Tape
+from mlxmoe.kernels.native.program import Frame, Program, Segment
+from mlxmoe.kernels.recording.layout import BufferLayout
+from mlxmoe.kernels.recording.steps import CachedShape, Steps, Unrecordable, Value, fresh
+from mlxmoe.kernels.recording.tape import Tape
 
 # ruff: noqa: F811
 
@@ -26,7 +26,7 @@ from mlxmoe.kernels.native.recording.tape import Tape
 def run(cpu, steps, inputs, output, arrays, segments=None, dtype="float32", groups=None):
     """`arrays` has [token, ...] for each input."""
     buffers, result = [x.buffer for x in inputs], steps.whole(output)
-    layout = Layout(steps.steps, buffers, [result])
+    layout = BufferLayout(steps.steps, buffers, [result])
     segments = segments or [Segment(len(arrays[0]), [], None, None)]
     frame = Frame(cpu, Program(steps, layout), segments, layout.width(), dtype)
     for buffer, array in zip(buffers, arrays, strict=True):

@@ -11,8 +11,8 @@ import mlxmoe
 from mlxmoe.bench import hardware, page_cache
 from mlxmoe.cli import selftest
 from mlxmoe.cli.main import main
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
 from tests.support.macos import GIB, WARNING

@@ -8,11 +8,11 @@ import pytest
 
 import mlxmoe
 from mlxmoe.bench import bandwidth
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.experts import pool
 from mlxmoe.formats import files
-from mlxmoe.formats.copies import convert
 from mlxmoe.formats.direct_io import PieceReader, open_uncached
-from mlxmoe.formats.recipe import Recipe
 from mlxmoe.kernels.dtypes import allocate
 from tests.support import layouts, tiny
 from tests.support.macos import PAGE

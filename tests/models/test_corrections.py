@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from mlxmoe.formats import safetensors
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
 from tests.support import tiny
 from tests.support.published import FAMILIES, QWEN, plain
 from tests.support.running import BACKENDS, every_backend, is_recorded

@@ -8,8 +8,8 @@ import mlx_lm.models
 import pytest
 
 import mlxmoe
-from mlxmoe.formats.copies import convert
-from mlxmoe.formats.recipe import Recipe
+from mlxmoe.convert.copies import convert
+from mlxmoe.convert.recipe import Recipe
 from tests.support import layouts, tiny
 from tests.support.families import MAIN, OTHERS
 from tests.support.running import BACKENDS, placements, refuses

@@ -7,8 +7,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
-from mlxmoe.kernels.native.recording.steps import Unrecordable
-from mlxmoe.models.recorded.recorder import record, recorded_sizes
+from mlxmoe.decoders.recorded.recorder import record, recorded_sizes
+from mlxmoe.kernels.recording.steps import Unrecordable
 from tests.support import tiny
 from tests.support.families import DENSE, MAIN, OTHERS, VOCABULARY, config_of
 from tests.support.running import is_recorded, needs_native, smallest_cache, until_asleep

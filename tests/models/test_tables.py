@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import mlxmoe
+from mlxmoe.decoders.tables import DiskTable, tables_among
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.safetensors import read_header
 from mlxmoe.formats.tensors import Stored
 from mlxmoe.kernels.encodings import Encoding
-from mlxmoe.models.tables import DiskTable, tables_among
 from tests.support import tiny
 from tests.support.running import every_backend, refuses
 

@@ -7,8 +7,8 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 import mlxmoe
 from mlxmoe.bench.ours import decode_together
-from mlxmoe.kernels.native.recording.steps import Unrecordable
-from mlxmoe.models import footprint
+from mlxmoe.kernels.recording.steps import Unrecordable
+from mlxmoe.loader import footprint
 from mlxmoe.sparsity import mlx_kernels
 from mlxmoe.sparsity.hooks import Attention
 from mlxmoe.sparsity.routers import FILE

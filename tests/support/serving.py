@@ -14,8 +14,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxmoe.server.access import Access
-from mlxmoe.server.catalog import Catalog, Offer
-from mlxmoe.server.host import Host
+from mlxmoe.server.catalog import Catalog, ModelEntry
+from mlxmoe.server.host import ModelHost
 from mlxmoe.server.listening import Server, listen, url_of
 from mlxmoe.server.service import Service
 from tests.support.running import command
@@ -119,10 +119,12 @@ def events_in(response):
 def serving(source, access=None, max_requests=256, prompt_format=None, models=False, idle=None, **options):
     """In this process, so that a test can see the model."""
     ready = threading.Event()
-    offer = Offer("tiny", str(source), {"dtype": "float32", "threads": 1, "conversations": 8} | options, prompt_format)
+    offer = ModelEntry(
+        "tiny", str(source), {"dtype": "float32", "threads": 1, "conversations": 8} | options, prompt_format
+    )
     with (
         listen("127.0.0.1", 0) as listener,
-        closing(Service(Host(Catalog(offer, models), lambda _: None, idle), max_requests)) as service,
+        closing(Service(ModelHost(Catalog(offer, models), lambda _: None, idle), max_requests)) as service,
         closing(Caller(url_of(listener), service.host)) as caller,
     ):
         caller.server = Server(service, access or Access(), ready.set)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from mlxmoe.models import compiled
+from mlxmoe.decoders import compiled
 
 
 def round_by_shape(monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.exl3.modules import Module, Read, damaged
 from mlxmoe.formats.tensors import Ragged, Region, Stored, Tensor
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Encoding, Shape
 from mlxmoe.kernels.exl3 import MIXED, Exl3, Sliced, padded
 from mlxmoe.kernels.reference import widen
@@ -63,7 +63,7 @@ def cut(region: Region, shape: Shape) -> Region:
     return region.viewed(lambda view: view[tuple(map(slice, shape))])
 
 
-def _stacked(members: Sequence[Region | Host]) -> Stored:
+def _stacked(members: Sequence[Region | HostArray]) -> Stored:
     return Stored(tuple(each.viewed(lambda view: view[None]) for each in members if isinstance(each, Region)))
 
 

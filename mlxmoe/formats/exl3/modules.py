@@ -8,11 +8,11 @@ import numpy as np
 
 from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.tensors import Region
-from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host
+from mlxmoe.kernels.dtypes import FLOAT_TYPES, HostArray
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import BLOCK, MULTIPLIERS, RATES, TILE, Exl3, unpack_signs
 
-Read = Callable[[Region], Host]
+Read = Callable[[Region], HostArray]
 
 _FLAGS = ("mcg", "mul1")
 _OWN_TENSORS = ("trellis", "suh", "svh", "su", "sv", *_FLAGS)
@@ -23,7 +23,7 @@ class Module:
     name: str
     encoding: Exl3
     shape: Shape  # [outputs, inputs], padding included
-    parts: dict[str, Region | Host]  # flat; only signs that were packed are in memory
+    parts: dict[str, Region | HostArray]  # flat; only signs that were packed are in memory
     bias: Region | None
 
 
@@ -88,7 +88,7 @@ def _codebook(name: str, own: dict[str, Region], read: Read | None) -> str:
     return flags[0] if flags else "3inst"
 
 
-def _factors(name: str, own: dict[str, Region], signs: str, channels: int, read: Read | None) -> Region | Host:
+def _factors(name: str, own: dict[str, Region], signs: str, channels: int, read: Read | None) -> Region | HostArray:
     part, dtype, length = (f"{signs}h", "float16", channels) if f"{signs}h" in own else (signs, "int16", channels // 16)
     if part not in own:
         raise _Unfit(f"lacks the tensor {name}.{signs}h (or the older {name}.{signs})")

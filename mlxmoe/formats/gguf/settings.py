@@ -8,7 +8,7 @@ from mlxmoe.formats.config import Config
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.names import parts_of
 from mlxmoe.formats.gguf.weights import Weight
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Shape
 
 MAX_HEADS, MAX_HEAD_SIZE = 1024, 4096
@@ -47,7 +47,7 @@ class Tensors:
             raise CheckpointError(f"{self._file.path} lacks the tensor {stem}. Download or convert it again.")
         return shape[axis]
 
-    def rope_divisors(self, head_size: int) -> Host | None:
+    def rope_divisors(self, head_size: int) -> HostArray | None:
         divisors = self._weights.get("rope_freqs.weight")
         if divisors and (divisors.encoding.is_quantized or divisors.shape != (head_size // 2,)):
             raise CheckpointError(

@@ -15,7 +15,7 @@ from mlxmoe.errors import CheckpointError
 from mlxmoe.formats.files import Files
 from mlxmoe.formats.gguf.container import Entry
 from mlxmoe.formats.tensors import Stored
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.encodings import Encoding, Shape
 from mlxmoe.kernels.exl3 import Sliced
 from mlxmoe.kernels.reference import decode
@@ -55,7 +55,7 @@ class Weight:
         stored_shape = self.encoding.parts(shape)["weight"][1]
         return Weight(self.encoding, shape, Stored((region.viewed(lambda view: view.reshape(stored_shape)),)))
 
-    def read(self) -> Host:
+    def read(self) -> HostArray:
         """A small tensor's values, as float32. Those of a model that is not downloaded yet are zeros."""
         if self.slices:
             return np.concatenate([each.read() for each in self.slices])

@@ -16,7 +16,7 @@ from mlxmoe.architectures.skeleton import expert_layers
 from mlxmoe.formats.scaled.weights import BITS, NVFP4_GROUP, ScaledWeight, factor_of
 from mlxmoe.formats.tensors import Decoded, Region, Stored, Tensor
 from mlxmoe.formats.tracing import untraced
-from mlxmoe.kernels.dtypes import Host, from_host, itemsize, to_host
+from mlxmoe.kernels.dtypes import HostArray, from_host, itemsize, to_host
 from mlxmoe.kernels.encodings import NVFP4_RANGE, Encoding
 
 Piece = tuple[Region, ScaledWeight]  # a region of a stand-in, and whose it is
@@ -135,8 +135,8 @@ def _is_in_one_matrix(member: Region, sources: Mapping[Path, ScaledWeight]) -> b
 
 
 def _decode_member(
-    stack: Stored, sources: Mapping[Path, ScaledWeight], index: int, read: Callable[[Stored], Host]
-) -> Host:
+    stack: Stored, sources: Mapping[Path, ScaledWeight], index: int, read: Callable[[Stored], HostArray]
+) -> HostArray:
     member = stack.members[index]
     weight = sources[member.path]
     number, parts = member.offset // _matrix_bytes(weight), {}

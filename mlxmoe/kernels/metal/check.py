@@ -15,7 +15,7 @@ import numpy as np
 from mlxmoe import machine
 from mlxmoe.errors import StorageError
 from mlxmoe.files import cache_folder, write_atomically
-from mlxmoe.kernels.dtypes import Host, mlx_type
+from mlxmoe.kernels.dtypes import HostArray, mlx_type
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.metal.blocks import Blocks
@@ -29,7 +29,7 @@ BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 ROUTER = "router"  # is checked as an encoding is
 
 Subject = Encoding | str
-Results = Iterator[tuple[mx.array, Host]]  # each with what it should be
+Results = Iterator[tuple[mx.array, HostArray]]  # each with what it should be
 
 
 def problem(encodings: Iterable[Subject], dtype: str) -> str | None:

@@ -9,16 +9,16 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models import mla
 
-from mlxmoe.kernels.dtypes import Host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.native import _kernels
 from mlxmoe.kernels.native.bridge import floats, integers, to_array
 from mlxmoe.kernels.native.processor import Matrices, Processor
-from mlxmoe.kernels.native.recording.layout import Layout
-from mlxmoe.kernels.native.recording.program import Program
-from mlxmoe.kernels.native.recording.steps import Value, fresh
-from mlxmoe.kernels.native.recording.tape import Tape
+from mlxmoe.kernels.native.program import Program
+from mlxmoe.kernels.recording.layout import BufferLayout
+from mlxmoe.kernels.recording.steps import Value, fresh
+from mlxmoe.kernels.recording.tape import Tape
 
 
 class Linear(nn.Module):
@@ -47,7 +47,7 @@ class Linear(nn.Module):
             self[name] = to_array(self._decoded(), self._dtype)
         return super().__getattr__(name)
 
-    def _decoded(self) -> Host:
+    def _decoded(self) -> HostArray:
         if isinstance(self.matrix.encoding, Exl3):  # a trellis has no rows to look up
             return self._cpu.matmul(self.matrix, np.eye(self.matrix.columns, dtype=np.float32)).T.copy()
         return self._cpu.lookup(self.matrix, integers(np.arange(self.matrix.rows)))
@@ -82,7 +82,7 @@ class MultiLinear(nn.Module):
         return to_array(y.squeeze(-2), x.dtype)
 
 
-def _with_packed_rows(part: Host) -> Host:
+def _with_packed_rows(part: HostArray) -> HostArray:
     return part if part.strides[-1] == part.itemsize else np.ascontiguousarray(part)
 
 
@@ -96,7 +96,7 @@ class Experts:
 
         tape.record(activate)
         buffers = [tape.steps.whole(x) for x in (*hidden, tape.value(*kept))]
-        layout = Layout(tape.steps.steps, buffers[:-1], buffers[-1:])
+        layout = BufferLayout(tape.steps.steps, buffers[:-1], buffers[-1:])
         self._cpu, self._activation = cpu, Program(tape.steps, layout)
         self._width = mlp.down.weights.shape[-2]
         self._projections = [
@@ -104,16 +104,16 @@ class Experts:
             for each, buffer in zip((*mlp.gate_up, mlp.down), buffers, strict=True)
         ]
 
-    def __call__(self, x: mx.array, experts: mx.array, slots: Host | mx.array | None = None) -> mx.array:
+    def __call__(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None = None) -> mx.array:
         chosen = integers(experts)
         y = np.empty((*chosen.shape, self._width), np.float32)
         self.fill(floats(x), chosen, chosen if slots is None else integers(slots), y)
         return to_array(y, x.dtype)
 
-    def fill(self, x: Host, chosen: Host, slots: Host, y: Host) -> None:
+    def fill(self, x: HostArray, chosen: HostArray, slots: HostArray, y: HostArray) -> None:
         """y [tokens, k, D] gets the outputs of the experts whose slots [tokens, k] are not negative."""
         _kernels.experts(self._cpu.handle, self._projections, self._activation.handle, chosen, slots, x, y)
 
 
-def _table(values: mx.array | None) -> Host | None:
+def _table(values: mx.array | None) -> HostArray | None:
     return None if values is None else floats(values)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mlxmoe.kernels.dtypes import FLOAT_TYPES, Host
+from mlxmoe.kernels.dtypes import FLOAT_TYPES, HostArray
 from mlxmoe.kernels.encodings import NATIVE_KINDS, Encoding, Shape
 from mlxmoe.kernels.exl3 import CODEBOOKS, Exl3
 from mlxmoe.kernels.native import _kernels
@@ -25,12 +25,12 @@ def layout(encoding: Encoding) -> tuple[int, int, int, int]:
 class Matrices:
     """Matrices of one shape and kind of encoding, which the kernels read where they lie."""
 
-    def __init__(self, encoding: Encoding, shape: Shape, tensors: Sequence[Mapping[str, Host]]) -> None:
+    def __init__(self, encoding: Encoding, shape: Shape, tensors: Sequence[Mapping[str, HostArray]]) -> None:
         self.rows, self.columns = shape[-2:]
         self.encoding, self._names = encoding, list(encoding.parts(shape))
         self.handles = [self._handle(parts) for parts in tensors]
 
-    def _handle(self, parts: Mapping[str, Host]) -> "_kernels.Matrix":
+    def _handle(self, parts: Mapping[str, HostArray]) -> "_kernels.Matrix":
         encoding, tensors = self.encoding, [parts[name] for name in self._names]
         if isinstance(encoding, Exl3) and (member := encoding.of_member(parts)) is not encoding:
             encoding, tensors = member, [parts["trellis"][: member.words((self.rows, self.columns))], *tensors[1:3]]
@@ -38,7 +38,7 @@ class Matrices:
             tensors.append(grid_of(encoding.kind))
         return _kernels.matrix(*layout(encoding), self.rows, self.columns, *tensors)
 
-    def move(self, index: int, parts: Mapping[str, Host]) -> None:
+    def move(self, index: int, parts: Mapping[str, HostArray]) -> None:
         self.handles[index] = self._handle(parts)
 
 
@@ -56,14 +56,14 @@ class Processor:
     def close(self) -> None:
         del self.handle
 
-    def matmul(self, matrices: Matrices, x: Host, which: Host | None = None) -> Host:
+    def matmul(self, matrices: Matrices, x: HostArray, which: HostArray | None = None) -> HostArray:
         """x times the first matrix; or, with `which` [..., k], each row of x times k chosen ones."""
         y = np.empty((*(x.shape[:-1] if which is None else which.shape), matrices.rows), np.float32)
         if y.size:
             _kernels.matmul(self.handle, matrices.handles, which, x, y)
         return y
 
-    def lookup(self, table: Matrices, rows: Host, index: int = 0) -> Host:
+    def lookup(self, table: Matrices, rows: HostArray, index: int = 0) -> HostArray:
         y = np.empty((*rows.shape, table.columns), np.float32)
         _kernels.lookup(self.handle, table.handles[index], rows, y)
         return y

@@ -12,7 +12,7 @@ import pytest
 
 import mlxmoe
 from mlxmoe.cli.main import main
-from mlxmoe.formats import recipe
+from mlxmoe.convert import recipe
 from mlxmoe.formats.gguf.architectures import ARCHITECTURES
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.reencode import in_mlx

@@ -11,7 +11,7 @@ import pytest
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.cli.main import main
-from mlxmoe.formats import copies, recipe
+from mlxmoe.convert import copies, recipe
 from mlxmoe.formats.gguf.container import TYPES
 from mlxmoe.kernels.blocks import UNPACKERS
 from mlxmoe.kernels.dtypes import from_host

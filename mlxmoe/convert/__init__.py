@@ -1,0 +1,1 @@
+"""Writes checkpoints out again: recipes, and converted copies."""

@@ -1,0 +1,212 @@
+"""Writes a checkpoint as an ordinary MLX model folder, a few megabytes at a time."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxmoe.architectures import dbrx
+from mlxmoe.architectures.corrections import is_offset_norm
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.formats import safetensors
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
+from mlxmoe.formats.config import Config, write_json
+from mlxmoe.formats.files import Files
+from mlxmoe.formats.tensors import Decoded, Region, Stored, Tensor, dtype_of
+from mlxmoe.hub.storage import check_free_space
+from mlxmoe.kernels import exl3
+from mlxmoe.kernels.dtypes import HostArray, itemsize, mlx_type, to_host
+from mlxmoe.kernels.encodings import Encoding, Shape
+from mlxmoe.kernels.reencode import reencode
+from mlxmoe.progress import Progress, Report
+from mlxmoe.sizes import format_size
+
+PIECE = 1 << 22  # weights converted at once
+SHARD_BYTES = 5 << 30
+
+
+def narrow_norms(checkpoint: Checkpoint) -> None:
+    """For a copy that other programs will open, in which a float32 norm would make every activation float32."""
+    for name, tensor in checkpoint.tensors.items():
+        if is_offset_norm(checkpoint.config, name) and isinstance(tensor, mx.array):
+            checkpoint.tensors[name] = tensor.astype(mlx_type(checkpoint.dtype))
+
+
+def write_model(
+    checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
+) -> None:
+    paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
+    write_json(folder / "config.json", _config(checkpoint, encodings, paths))
+    if checkpoint.generation_config:
+        write_json(folder / "generation_config.json", checkpoint.generation_config)
+    checkpoint.save_tokenizer(folder)
+    write_weights(checkpoint, encodings, folder, title, report)
+
+
+def converted_size(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) -> int:
+    matrices = sum(encodings[path].nbytes(matrix.shape) for path, matrix in checkpoint.matrices.items())
+    types = _saved_types(checkpoint)
+    return matrices + sum(_nbytes((types[name], tuple(each.shape))) for name, each in checkpoint.tensors.items())
+
+
+def write_weights(
+    checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
+) -> None:
+    """Uses the checkpoint up: each tensor is let go once written, as one that had to be computed stays in memory."""
+    paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
+    types = _saved_types(checkpoint)
+    wanted = {name: (types[name], tuple(tensor.shape)) for name, tensor in checkpoint.tensors.items()}
+    for path, matrix in checkpoint.matrices.items():
+        shape = matrix.shape if paths[path] == [path] else matrix.shape[1:]
+        wanted |= {
+            f"{saved}.{name}": part for saved in paths[path] for name, part in encodings[path].parts(shape).items()
+        }
+    total = converted_size(checkpoint, encodings)
+    check_free_space(folder, total, "The converted model")
+    message, done = f"{title} ({format_size(total)})", 0
+    report(Progress("convert", message, done, total))
+
+    places = _start_shards(folder, wanted)
+    written: Counter[str] = Counter()
+    with Files(checkpoint.files) as files:
+        for name, values in _contents(checkpoint, encodings, paths, files):
+            _write(places[name], written[name], values)
+            written[name] += values.nbytes
+            done += values.nbytes
+            report(Progress("convert", message, done, total))
+        files.check_unchanged()  # or the copy would be a mixture of two models
+    mx.clear_cache()
+
+
+def _nbytes(tensor: tuple[str, Shape]) -> int:
+    return itemsize(tensor[0]) * math.prod(tensor[1])
+
+
+def _saved_types(checkpoint: Checkpoint) -> dict[str, str]:
+    types = {name: dtype_of(tensor) for name, tensor in checkpoint.tensors.items()}
+    if not checkpoint.half_type:
+        return types
+    may_cast = getattr(build_skeleton(checkpoint.config), "cast_predicate", lambda _: True)
+    return {name: checkpoint.dtype if "float" in old and may_cast(name) else old for name, old in types.items()}
+
+
+def _saved_paths(checkpoint: Checkpoint, path: str) -> list[str]:
+    matrix = checkpoint.matrices[path]
+    is_listed = checkpoint.config["model_type"] == "dbrx" and matrix.role == "expert"
+    return dbrx.saved_paths(path, matrix.shape[0]) if is_listed else [path]
+
+
+def _config(checkpoint: Checkpoint, encodings: Mapping[str, Encoding], paths: Mapping[str, list[str]]) -> Config:
+    def without_quantization(config: Config) -> Config:
+        return {key: value for key, value in config.items() if key not in ("quantization", "quantization_config")}
+
+    config = without_quantization(checkpoint.config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = without_quantization(config["text_config"])
+    settings = {
+        saved: {"group_size": encoding.group_size, "bits": encoding.bits, "mode": encoding.kind}
+        | ({"global_scale": True} if f"{path}.global_scale" in checkpoint.tensors else {})
+        for path, encoding in encodings.items()
+        for saved in paths[path]
+        if encoding.is_quantized
+    }
+    if settings:
+        usual = encodings[max(encodings, key=lambda p: encodings[p].is_quantized * checkpoint.matrices[p].parameters)]
+        default = {"group_size": usual.group_size, "bits": usual.bits, "mode": usual.kind}
+        exceptions = {path: setting for path, setting in settings.items() if setting != default}
+        config["quantization"] = config["quantization_config"] = default | exceptions
+    return config
+
+
+def _start_shards(folder: Path, wanted: Mapping[str, tuple[str, Shape]]) -> dict[str, Region]:
+    """Write the headers and the index, and return where each tensor goes."""
+    shards: list[dict[str, tuple[str, Shape]]] = [{}]
+    filled = 0
+    for name, tensor in wanted.items():
+        if filled and filled + _nbytes(tensor) > SHARD_BYTES:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled += _nbytes(tensor)
+    places: dict[str, Region] = {}
+    for number, shard in enumerate(shards, 1):
+        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors")
+        header, regions = safetensors.lay_out(path, shard)
+        path.write_bytes(header)
+        places |= regions
+    total = sum(region.nbytes for region in places.values())
+    index = {name: region.path.name for name, region in places.items()}
+    write_json(folder / safetensors.INDEX, {"metadata": {"total_size": total}, "weight_map": index})
+    return places
+
+
+def _write(place: Region, offset: int, values: HostArray) -> None:
+    with place.path.open("r+b") as file:
+        file.seek(place.offset + offset, os.SEEK_SET)
+        file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+
+def _contents(
+    checkpoint: Checkpoint, encodings: Mapping[str, Encoding], paths: Mapping[str, list[str]], files: Files
+) -> Iterator[tuple[str, HostArray]]:
+    """Each output tensor's name with the next piece of it."""
+    for name, dtype in _saved_types(checkpoint).items():
+        yield name, to_host(files.load(checkpoint.tensors.pop(name)).astype(mlx_type(dtype)))
+    for path in list(checkpoint.matrices):
+        for matrix in _of_one_encoding(checkpoint.matrices.pop(path)):
+            is_exl3 = matrix.encoding.kind == "exl3"
+            old = Encoding.plain("float32") if is_exl3 else matrix.encoding
+            for member, piece in (_decoded_pieces if is_exl3 else _pieces)(matrix, files):
+                saved = paths[path][member] if paths[path][1:] else paths[path][0]
+                for name, values in reencode(piece, old, encodings[path], matrix.column_order).items():
+                    yield f"{saved}.{name}", values
+
+
+def _of_one_encoding(matrix: Matrix) -> list[Matrix]:
+    """The matrix; or, if its rows have several encodings, each run of them."""
+    if not isinstance(matrix.encoding, exl3.Sliced) or matrix.encoding.kind == "exl3":
+        return [matrix]
+    return [Matrix(matrix.role, *each) for each in matrix.encoding.split(matrix.parts)]
+
+
+def _pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, HostArray]]]:
+    """Runs of whole rows, each with the index of its matrix in the stack."""
+    is_stack, rows = len(matrix.shape) == 3, matrix.shape[-2]
+    computed = {name: to_host(files.load(part)) for name, part in matrix.parts.items() if isinstance(part, mx.array)}
+
+    def whole(name: str, part: Tensor, member: int) -> Stored | HostArray:
+        if isinstance(part, Decoded):
+            return part.member(member, files.copy)
+        if isinstance(part, Stored):
+            return Stored((part.members[member],)) if is_stack else part
+        return computed[name][member] if is_stack else computed[name]
+
+    def read(part: Stored | HostArray, start: int, stop: int) -> HostArray:
+        return files.copy(part.rows(start, stop)) if isinstance(part, Stored) else part[start:stop]
+
+    step = max(1, PIECE // matrix.shape[-1])
+    for member in range(matrix.shape[0] if is_stack else 1):
+        parts = {name: whole(name, part, member) for name, part in matrix.parts.items()}
+        for start in range(0, rows, step):
+            yield member, {name: read(part, start, min(start + step, rows)) for name, part in parts.items()}
+
+
+def _decoded_pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, HostArray]]]:
+    """The same for EXL3, whose rows are not runs of bytes, and so come as float32."""
+    is_stack, blocks = len(matrix.shape) == 3, max(1, PIECE // (exl3.BLOCK * matrix.shape[-1]))
+
+    def read(part: Tensor, member: int) -> HostArray:
+        if isinstance(part, mx.array):
+            return to_host(part)
+        assert not isinstance(part, Decoded)
+        return files.member(part, member) if is_stack else files.view(part.regions[0])
+
+    for member in range(matrix.shape[0] if is_stack else 1):
+        parts = {name: read(part, member) for name, part in matrix.parts.items()}
+        for rows in exl3.decode_rows(matrix.encoding, matrix.shape[-2:], parts, blocks):
+            yield member, {"weight": rows}
+            files.let_pages_go()

@@ -1,0 +1,84 @@
+"""Stand-ins for the layers that hold matrices, while a model is recorded. A skeleton's have no matrices yet."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import mla
+
+from mlxmoe.decoders.tables import DiskTable
+from mlxmoe.kernels.recording.steps import Unrecordable
+from mlxmoe.kernels.recording.tape import Tape
+
+
+class Linear(nn.Module):
+    def __init__(self, tape: Tape, layer: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        matrix = vars(layer).get("matrix")
+        self._tape, self._bias = tape, layer.get("bias")
+        self._sizes = SimpleNamespace(handles=[None], rows=0, columns=0) if matrix is None else matrix
+        if matrix is None:
+            self._sizes.rows, self._sizes.columns = layer.weight.shape[-2:]
+
+    @property
+    def weight(self) -> Any:
+        """Some families ask for its type."""
+        return SimpleNamespace(dtype=mx.float32)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.as_linear(x)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        tape, matrix, kept = self._tape, self._sizes, self._tape.keep(x)
+        if x.shape[-1] != matrix.columns:
+            raise ValueError("the input does not match the matrix")
+        shape = (*x.shape[:-1], matrix.rows)
+        y = tape.promise(shape, lambda: tape.steps.project(tape.value(kept), matrix.handles[0], matrix.rows))
+        return y if self._bias is None else y + self._bias
+
+
+class Embedding(Linear):
+    def __call__(self, x: mx.array) -> mx.array:
+        tape, shape, kept = self._tape, (*x.shape, self._sizes.columns), self._tape.keep(x)
+        matrices = self._sizes.handles[:1]
+        return tape.promise(shape, lambda: tape.steps.add("lookup", [tape.value(kept)], shape, matrices=matrices))
+
+
+class MultiLinear(Linear):
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        if not transpose or x.size != x.shape[-3] * self._sizes.columns or x.shape[-3] != self._heads:
+            raise Unrecordable("it expands its latent keys")
+        tape, shape, kept = self._tape, (*x.shape[:-1], self._sizes.rows), self._tape.keep(x)
+        matrices = self._sizes.handles
+        return tape.promise(shape, lambda: tape.steps.add("by_head", [tape.value(kept)], shape, matrices=matrices))
+
+    def __init__(self, tape: Tape, layer: Any) -> None:
+        super().__init__(tape, layer)
+        self._heads = len(layer.weight) if "weight" in layer else len(self._sizes.handles)
+
+
+class Table(nn.Module):
+    """It is read from the disk in a pause."""
+
+    def __init__(self, tape: Tape, layer: DiskTable) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tape, self._columns, self._read = tape, layer.columns, layer.__call__
+
+    def __call__(self, x: mx.array) -> mx.array:
+        tape, shape, kept = self._tape, (*x.shape, self._columns), self._tape.keep(x)
+        return tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(kept)], shape, purpose=self._read))
+
+
+_STAND_INS: dict[type, type[Linear]] = {nn.Linear: Linear, nn.Embedding: Embedding, mla.MultiLinear: MultiLinear}
+
+
+def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
+    if isinstance(layer, DiskTable):
+        return Table(tape, layer)
+    original = getattr(type(layer), "replaces", type(layer))  # a native layer says which of MLX's it was
+    if original in _STAND_INS:
+        return _STAND_INS[original](tape, layer)
+    if hasattr(layer, "to_quantized"):
+        raise Unrecordable(f"its {type(layer).__name__} holds a matrix")
+    return None

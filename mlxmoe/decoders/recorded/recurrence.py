@@ -1,0 +1,111 @@
+"""Stand-ins for the states of convolutions and recurrent layers, and for the functions that advance them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.ssm import compute_dt
+
+from mlxmoe.kernels.encodings import Shape
+from mlxmoe.kernels.recording.primitives import Primitive
+from mlxmoe.kernels.recording.steps import STATE_COLUMNS, Steps, Unrecordable, Value
+from mlxmoe.kernels.recording.tape import Special, Tape
+
+OWN_WAY = "it keeps a state of its own kind"
+
+
+class State(Special):
+    """What an entry of an `ArraysCache` holds before the token. It starts as zeros."""
+
+    def __init__(self, steps: Steps, shape: Shape) -> None:
+        self.steps, self.shape, self.uses = steps, shape, 0
+
+    def lower(self, primitive: Primitive, inputs: Sequence[Any]) -> Any:
+        is_extended = primitive.name == "Concatenate" and len(inputs) == 2 and isinstance(inputs[1], Value)
+        if is_extended and len(self.shape) == 3 and inputs[1].shape == (1, 1, self.shape[2]):
+            return History(self, inputs[1])
+        return super().lower(primitive, inputs)
+
+
+@dataclass(frozen=True)
+class Advanced(Special):
+    """And after it."""
+
+    state: State
+
+
+@dataclass(frozen=True)
+class History(Special):
+    """A convolution's earlier inputs and this token's, [1, taps, channels]."""
+
+    state: State
+    x: Value
+
+    def lower(self, primitive: Primitive, inputs: Sequence[Any]) -> Any:
+        steps, (_, kept, channels) = self.state.steps, self.state.shape
+        arguments = [tuple(each) if isinstance(each, Sequence) else each for each in primitive.arguments]
+        if primitive.name == "Slice" and arguments == [(0, 1, 0), (1, kept + 1, channels), (1, 1, 1)]:
+            return Advanced(self.state)
+        is_depthwise = primitive.name == "Convolution" and arguments == [(1,), (0,), (0,), (1,), (1,), channels, False]
+        if not is_depthwise or inputs[0] is not self or inputs[1].buffer or inputs[1].shape != (channels, kept + 1, 1):
+            return super().lower(primitive, inputs)
+        self.state.uses += 1
+        numbers = steps.keep_state(kept * channels), kept + 1, inputs[1].array[..., 0].T
+        return steps.add("convolve", [self.x], self.x.shape, numbers=numbers)
+
+
+class Recurrence:
+    """Its methods have the signatures of mlx-lm's functions. Arrays are [1, 1, head, channel]."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def gated_delta(
+        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: Any = None, mask: Any = None
+    ) -> tuple[mx.array, mx.array]:
+        return self._recur([q, k, v, g, beta], state, mask)
+
+    def mamba(
+        self,
+        x: mx.array,
+        A_log: mx.array,
+        B: mx.array,
+        C: mx.array,
+        D: mx.array,
+        dt: mx.array,
+        dt_bias: mx.array,
+        state: Any = None,
+        time_step_limit: tuple[float, float] = (0.001, 100.0),
+        mask: Any = None,
+        lengths: Any = None,
+    ) -> tuple[mx.array, mx.array]:
+        dt = compute_dt(dt, dt_bias, time_step_limit)
+        y, state = self._recur([C, B, dt[..., None] * x, mx.exp(-mx.exp(A_log) * dt)], state, mask)
+        return y + x * D[:, None], state
+
+    def linear_attention(
+        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, scale: float, h: Any = None, mask: Any = None
+    ) -> tuple[mx.array, mx.array]:
+        """Ling's and Ring's, whose arrays are [1, head, 1, channel]."""
+        y, h = self._recur([*(x.swapaxes(1, 2) for x in (q * scale, k, v)), mx.exp(g)[None, None]], h, mask)
+        return y.swapaxes(1, 2), h
+
+    def _recur(self, inputs: list[mx.array], state: mx.array | None, mask: Any) -> tuple[mx.array, mx.array]:
+        tape, shape = self._tape, inputs[2].shape
+        (key_heads, key_size), (heads, value_size) = inputs[0].shape[2:], shape[2:]
+        if mask is not None or shape[:2] != (1, 1):
+            raise Unrecordable(OWN_WAY)
+        kept, before = list(map(tape.keep, inputs)), None if state is None else tape.keep(state)
+
+        def source() -> State:
+            if before is None or not isinstance(found := tape.anything(before), State):
+                raise Unrecordable(OWN_WAY)
+            return found
+
+        def write() -> Value:
+            source().uses += 1
+            start = tape.steps.keep_state(heads * key_size * -(-value_size // STATE_COLUMNS) * STATE_COLUMNS)
+            return tape.steps.add("recur", list(map(tape.value, kept)), shape, numbers=(start, heads, key_heads))
+
+        return tape.promise(shape, write), tape.promise((1, heads, value_size, key_size), lambda: Advanced(source()))

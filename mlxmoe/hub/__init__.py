@@ -1,0 +1,1 @@
+"""Finds, names, downloads, lists and removes models."""

@@ -1,0 +1,192 @@
+"""From what the user typed to a checkpoint."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlxmoe.errors import CheckpointError, OptionError
+from mlxmoe.formats import adapters, folders, huggingface, safetensors, tokenizer
+from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.config import read_json
+from mlxmoe.formats.gguf import reader as gguf
+from mlxmoe.formats.gguf import variants
+from mlxmoe.hub import library, ollama, repositories, stores
+from mlxmoe.hub.reference import Reference, hub_id, snapshot_in
+from mlxmoe.progress import Progress, Report
+
+Source = str | os.PathLike[str]
+
+
+def resolve(source: Source) -> Path | Reference:
+    """A path that exists comes first, then a name that `mlxmoe models` prints, a Hub id, and a part of a name."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise OptionError(f"The model must be a Hub id or a path, or a name from `mlxmoe models`, not {source!r}.")
+    source = _original(source)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    if ollama.is_manifest(path):
+        path = ollama.current(path)
+    if os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+        if not os.access(path, os.R_OK):
+            raise CheckpointError(f"Cannot read {path}: permission denied.")
+        if not (path.is_dir() or path.is_file()):
+            raise CheckpointError(f"{path} is neither a folder nor a regular file. Give a model's folder or file.")
+        return _model_in(path.absolute()) if path.is_dir() else _model_at(path.absolute())
+    folders.refuse_broken_link(path)
+    if isinstance(source, str) and (reference := Reference.parse(source)):
+        return reference
+    raise CheckpointError(
+        f"{path} does not exist. Give a name from `mlxmoe models`, a model's folder or file, "
+        "or a Hub id such as owner/name."
+    )
+
+
+def _entry_for(source: Source) -> stores.Entry | None:
+    if not isinstance(source, str) or os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
+        return None
+    if (reference := Reference.parse(source)) and repositories.cached(reference):
+        return None
+    return library.find(source)
+
+
+def _original(source: Source) -> Source:
+    """A name stands for its Hub id or its path, and a partial copy for the model that it is part of."""
+    if entry := _entry_for(source):
+        source = entry.source
+    with suppress(ValueError):
+        record = stores.record_of(Path(os.path.expanduser(source)))  # noqa: PTH111
+        if record.get("partial") and isinstance(original := record.get("source"), str):
+            return original
+    return source
+
+
+def _model_at(file: Path) -> Path:
+    if file.name.startswith("._"):
+        raise CheckpointError(f"{file} is only macOS's metadata. Give {file.parent / file.name[2:]}.")
+    return ollama.model_file(file) if ollama.is_manifest(file) else file
+
+
+def _model_in(folder: Path) -> Path:
+    """The folder, or the GGUF model in it."""
+    folder = snapshot_in(folder, "main") or folder  # a repository that was copied out of the Hugging Face cache
+    names = folders.file_names(folder)
+    if not safetensors.holds_model(names):
+        if not variants.models_among(names):  # a split model is published in a folder named for its quantization
+            deeper = (name.partition("/") for name in folders.file_names(folder, depth=1))
+            names = [
+                f"{inner}/{name}" for inner, _, name in deeper if variants.is_quantization(inner) and inner in name
+            ]
+        if variants.models_among(names):
+            file = folder / variants.choose(str(folder), names, None)[0]
+            folders.refuse_broken_link(file)
+            return file
+    folders.refuse_broken_link(folder / "config.json")
+    return folder
+
+
+def local_path(source: Source) -> Path | None:
+    """The folder or file that `source` names, or None if it is on the Hub."""
+    return found if isinstance(found := resolve(source), Path) else None
+
+
+def name_of(source: Source) -> str:
+    """The same for every way of writing a path."""
+    path = local_path(source)
+    return str(path.resolve()) if path else hub_id(str(_original(source)))
+
+
+def is_on_disk(source: Source) -> bool:
+    """Whether it can be opened without the network."""
+    return isinstance(found := resolve(source), Path) or repositories.cached(found) is not None
+
+
+def locate(source: Source, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
+    """The model's folder or file. One that is already here is used without asking the network."""
+    found, entry = resolve(source), _entry_for(source)
+    if entry and (entry.name != source or entry.origin != stores.HUB):
+        report(Progress("note", f"Using {entry.name}, from {entry.origin}."))
+    location = found if isinstance(found, Path) else repositories.cached(found) or pull(found, report, check)
+    warn_of_adapter(source, location, report)
+    return location
+
+
+def adapter_of(location: Path) -> str | None:
+    """The file of an adapter that lies with a model, or that lay with the source of a converted one."""
+    return adapters.beside(location) or stores.record_of(location).get("adapter")
+
+
+def warn_of_adapter(source: Source, location: Path, report: Report) -> None:
+    file = adapter_of(location)
+    if file:
+        report(adapters.warning(str(source), file))
+
+
+def pull(reference: Reference, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
+    """Download or update it. Its headers are opened first, and `check` may refuse it by them too."""
+
+    def check_outline(location: Path) -> None:
+        checkpoint = open_checkpoint(location, has_data=False)
+        checkpoint.load_tokenizer()
+        check(checkpoint)
+
+    return repositories.fetch_model(reference, check_outline, report)
+
+
+def open_checkpoint(location: Path, has_data: bool = True) -> Checkpoint:
+    if location.is_dir():
+        folders.refuse_draft_head(read_json(location / "config.json"), location)
+    if not gguf.is_gguf(location):
+        return huggingface.open_folder(location, has_data)
+    try:
+        return gguf.open_file(location)
+    except CheckpointError:
+        if variants.is_draft_head(location.name):  # which has its model's metadata, and few of its tensors
+            raise folders.draft_head_error(location) from None
+        raise
+
+
+def _outline(source: Source, with_headers: bool) -> AbstractContextManager[Path]:
+    found = resolve(source)
+    return nullcontext(found) if isinstance(found, Path) else repositories.outline(found, with_headers, lambda _: None)
+
+
+@contextmanager
+def peek(source: Source) -> Iterator[Callable[[], Checkpoint]]:
+    """A function that opens the index alone. Nothing large is downloaded, so the tensors must not be read.
+
+    The headers are fetched on this thread, where Ctrl+C arrives; the function is for one that may use MLX.
+    """
+    with _outline(source, with_headers=True) as location:
+        yield partial(open_checkpoint, location, has_data=local_path(source) is not None)
+
+
+def copies_in_place_of(source: Source) -> list[Path]:
+    """If it is a download that is gone, the whole copies that were made of it."""
+    if not isinstance(reference := resolve(source), Reference) or repositories.cached(reference):
+        return []
+    records = {folder: stores.record_of(folder) for folder in stores.copy_folders()}
+    return [
+        folder
+        for folder, record in records.items()
+        if not record.get("partial") and _is_same(Reference.parse(str(record.get("source"))), reference)
+    ]
+
+
+def _is_same(one: Reference | None, other: Reference) -> bool:
+    """A GGUF model may be named by its file or by its quantization."""
+    if one is None or one.place != other.place or not (one.variant and other.variant):
+        return one == other
+    by_either = variants.matching([one.variant], other.variant) or variants.matching([other.variant], one.variant)
+    return bool(by_either) or one.variant.casefold() == other.variant.casefold()
+
+
+def open_tokenizer(source: Source) -> TokenizerWrapper:
+    with _outline(next(iter(copies_in_place_of(source)), source), with_headers=False) as location:
+        if gguf.is_gguf(location):
+            found = gguf.load_tokenizer(location)
+        else:
+            found = tokenizer.load_from_folder(location if location.is_dir() else location.parent)
+    return tokenizer.missing(location) if found is None else found

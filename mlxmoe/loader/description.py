@@ -1,0 +1,127 @@
+"""A model's size, and the memory plan that it would get on this machine."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.convert.copies import copy_size
+from mlxmoe.convert.recipe import Recipe
+from mlxmoe.errors import CapacityError
+from mlxmoe.experts.layers import expert_matrices
+from mlxmoe.experts.manager import memory_now
+from mlxmoe.experts.plan import make_plan
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
+from mlxmoe.hub.source import Source
+from mlxmoe.kernels.backends import choose_backend
+from mlxmoe.loader.loading import plan_load
+from mlxmoe.loader.tuning import Tuning
+from mlxmoe.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Description:
+    architecture: str
+    size_bytes: int  # of its files as they are
+    files: list[str]  # that hold its weights; none if it is not downloaded
+    vocabulary: int
+    parameters: int
+    active_parameters: int  # for one token
+    expert_layers: int
+    experts: int  # in a layer
+    experts_per_token: int
+    encodings: dict[str, int]  # bytes of matrices in each, as it will run, after any conversion
+    metadata: dict[str, Any]  # what the file says besides
+
+    backend: str
+    available_bytes: int
+    shared_bytes: int
+    expert_bytes: int  # all of them
+    active_bytes: int  # of weights that decoding one token reads
+    active_expert_bytes: int  # the experts' part of them
+    kv_bytes_per_token: int
+    placement: str | None  # None if it does not fit either way
+    cache_bytes: int  # of experts in memory
+    context_limit: int
+    plan: str  # in words
+    copy_bytes: int = 0  # of disk space, for the converted copy that loading needs
+
+
+def check_fits(source: Source, options: LoadOptions, stored: Checkpoint) -> None:
+    """Raise what loading would, from the headers alone."""
+    load_plan = describe(source, stored, replace(options, on_progress=None), ranks=1)
+    if load_plan.placement is None:
+        raise CapacityError(load_plan.plan)
+
+
+def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: int) -> Description:
+    backend, size = choose_backend(options.backend), sum(path.stat().st_size for path in stored.files)
+    recipe, report = Recipe(options.bits, options.expert_bits), options.on_progress or (lambda _: None)
+    conversion = recipe.conversion_for(backend, stored, options.dtype, report)
+    encodings = conversion.encodings if conversion else {}
+    matrices = {path: replace(old, encoding=encodings.get(path, old.encoding)) for path, old in stored.matrices.items()}
+    checkpoint = stored.having(matrices, stored.tensors)
+    load_plan = plan_load(
+        checkpoint, backend, options, report, Tuning(source, options, backend) if ranks == 1 else None
+    )
+    profile, needs, options = load_plan.profile, load_plan.needs, load_plan.options
+    weights = needs.shared - (load_plan.sparsity.nbytes if load_plan.sparsity else 0)
+    memory = memory_now(needs.on_gpu)
+    try:
+        own = replace(needs, experts=needs.experts // ranks)
+        plan = make_plan(own, options, memory)
+        placement, cache, context, summary = plan.placement, plan.expert_bytes, plan.context, plan.summary
+        summary = f"{summary} {plan.warning}".strip()
+    except CapacityError as error:
+        placement, cache, context, summary = None, 0, 0, str(error)
+
+    sizes: Counter[str] = Counter()
+    for matrix in matrices.values():
+        sizes[str(matrix.encoding)] += matrix.nbytes
+    parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+    parameters += sum(matrix.parameters for matrix in matrices.values())
+    layers = expert_matrices(checkpoint)
+    stacks = [
+        (matrix, profile.experts_per_token.get(path, 0))
+        for path, layer in zip(checkpoint.expert_layers, layers, strict=True)
+        for matrix in layer
+    ]
+    idle = sum(math.prod(matrix.shape[1:]) * (matrix.shape[0] - used) for matrix, used in stacks)
+    idle += sum(matrix.parameters for matrix in matrices.values() if matrix.role == "table")
+    active_experts = sum(matrix.nbytes // matrix.shape[0] * used for matrix, used in stacks)
+    return Description(
+        architecture=checkpoint.config["model_type"],
+        size_bytes=size,
+        files=[str(path) for path in checkpoint.files],
+        vocabulary=profile.vocabulary,
+        parameters=parameters,
+        active_parameters=parameters - idle,
+        expert_layers=len(layers),
+        experts=max((layer[0].shape[0] for layer in layers), default=0),
+        experts_per_token=max(profile.experts_per_token.values(), default=0),
+        encodings=dict(sizes.most_common()),
+        metadata=checkpoint.metadata,
+        backend=backend,
+        available_bytes=memory.available,
+        shared_bytes=needs.shared,
+        expert_bytes=needs.experts,
+        active_bytes=weights - _lookup_bytes(checkpoint, matrices, profile.vocabulary) + active_experts,
+        active_expert_bytes=active_experts,
+        kv_bytes_per_token=needs.kv_per_token,
+        placement=placement,
+        cache_bytes=cache,
+        context_limit=context,
+        plan=summary,
+        copy_bytes=copy_size(stored, conversion) if conversion else 0,
+    )
+
+
+def _lookup_bytes(checkpoint: Checkpoint, matrices: dict[str, Matrix], vocabulary: int) -> int:
+    """Of the embedding, from which a token takes one row; unless it is the output layer too, and so read whole."""
+    layers = dict(build_skeleton(checkpoint.config).named_modules())
+    wide = [path for path, matrix in matrices.items() if matrix.shape[0] == vocabulary and matrix.role != "table"]
+    tables = [path for path in wide if isinstance(layers.get(path), nn.Embedding)]
+    return sum(matrices[path].nbytes for path in tables) if len(tables) < len(wide) else 0

@@ -1,0 +1,230 @@
+"""Works out what a model will need, from shapes alone."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
+
+from mlxmoe import machine
+from mlxmoe.architectures.rope import length_switch
+from mlxmoe.architectures.skeleton import build_skeleton
+from mlxmoe.architectures.tree import find, put
+from mlxmoe.decoders.expert_layer import ExpertLayer
+from mlxmoe.decoders.recorded.recorder import recorded_sizes
+from mlxmoe.errors import CheckpointError, OptionError
+from mlxmoe.experts.layers import Layer, expert_matrices
+from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint
+from mlxmoe.experts.pool import smallest_budget
+from mlxmoe.formats.checkpoint import Checkpoint, Matrix
+from mlxmoe.formats.config import first_count, trained_context
+from mlxmoe.formats.direct_io import LONGEST_READ
+from mlxmoe.kernels.dtypes import itemsize, mlx_type
+from mlxmoe.kernels.encodings import Encoding
+from mlxmoe.kernels.mlx_backend import GATHER_BYTES
+from mlxmoe.kernels.recording.steps import Unrecordable
+from mlxmoe.kv.batched import unsupported_reason
+from mlxmoe.kv.cache import SNAPSHOTS, leaves
+from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
+from mlxmoe.options import LoadOptions
+from mlxmoe.patches import calls_attention
+
+LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
+LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
+FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
+PIECE_SCORES_SHARE, MOST_PIECE_SCORES = 1 / 2, 2 << 30  # of the shared weights, and in bytes
+FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """What only running the architecture shows."""
+
+    vocabulary: int
+    experts_per_token: dict[str, int]  # by expert layer
+    kv_per_token: int
+    fixed_state: int  # bytes of recurrent state and sliding windows
+    recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
+    window_per_token: int  # bytes that the sliding windows take for each token of a chunk
+    fuses_attention: bool  # on Metal, in every layer
+    unbatchable_reason: str | None  # why sequences cannot decode as the rows of one call
+    unrecordable_reason: str | None  # why it was not recorded, if that was tried
+    short_context: int | None  # the longest sequence that has LongRoPE's short factors
+
+
+def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
+    # A processor has no fast 16-bit arithmetic, so there is nothing to gain from it.
+    return dtype or ("float32" if backend == "native" else checkpoint.dtype)
+
+
+def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_record: bool) -> ModelProfile:
+    """Pass one token through the placeholders. Nothing is evaluated; lazy arrays know their shapes."""
+    model = build_skeleton(checkpoint.config)
+    model.set_dtype(mlx_type(activation_type(checkpoint, backend, options.dtype)))
+    recorded = unrecordable_reason = None
+    if may_record and backend == "native":
+        try:
+            recorded = recorded_sizes(model, list(checkpoint.expert_layers))
+        except Unrecordable as reason:
+            unrecordable_reason = str(reason)
+    experts_per_token: dict[str, int] = {}
+
+    def note(path: str, x: mx.array, experts: mx.array) -> mx.array:
+        experts_per_token[path] = experts.shape[-1]
+        return mx.zeros((*experts.shape, x.shape[-1]), x.dtype)
+
+    for path in checkpoint.expert_layers:
+        put(model, path, ExpertLayer(find(model, path), partial(note, path)))
+    try:
+        caches = make_prompt_cache(model)
+        logits = model(mx.zeros((1, 1), mx.int32), cache=caches)
+    except Exception as error:  # each family fails in its own way
+        raise CheckpointError(
+            f"The config of {checkpoint.location} describes a model that cannot run: {error}"
+        ) from error
+    fuses_attention = _fuses_attention(model, caches)
+    if options.kv_bits:
+        caches = _tried_quantized(model, options.kv_bits)
+    per_token = decoded = windows = 0
+    fixed = 4 * recorded.state if recorded else 0
+    narrowing = 2 if recorded and not options.dtype else 1  # its cache has 16 bits, though its activations have 32
+    for cache in leaves(caches):
+        keys = getattr(cache, "keys", None)
+        if isinstance(cache, QuantizedCache):
+            per_token += cache.nbytes // (1 if keys is None else keys[0].shape[2])
+            decoded = 0 if recorded else max(decoded, cache.channels * 4)  # attention decodes a layer at a time
+            continue
+        per_position = cache.nbytes // (1 if keys is None else keys.shape[2]) // narrowing
+        if isinstance(cache, ArraysCache):
+            fixed += 0 if recorded else cache.nbytes
+        elif isinstance(cache, RotatingKVCache):
+            fixed += per_position * (cache.max_size + CHUNK)
+            windows += per_position
+        elif hasattr(cache, "bytes_per_token"):  # one token does not show how it grows
+            fixed += cache.nbytes
+            per_token += cache.bytes_per_token * (1 + SNAPSHOTS)
+        else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
+            per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
+    width = recorded.per_token if recorded else 0
+    switch = length_switch(model)
+    return ModelProfile(
+        vocabulary=logits.shape[-1],
+        experts_per_token=experts_per_token,
+        kv_per_token=per_token + decoded,
+        fixed_state=fixed,
+        recorded_width=width,
+        window_per_token=windows,
+        fuses_attention=fuses_attention,
+        unbatchable_reason=None if width else unsupported_reason(model, caches),
+        unrecordable_reason=unrecordable_reason,
+        short_context=switch.original_context if switch else None,
+    )
+
+
+def _fuses_attention(model: nn.Module, caches: list[Any]) -> bool:
+    filled = [cache for cache in leaves(caches) if getattr(cache, "keys", None) is not None]
+    if not all(cache.keys.shape[-1] == cache.values.shape[-1] in FUSED_HEADS for cache in filled):
+        return False
+    return any(map(calls_attention, model.modules()))  # or it is by hand
+
+
+def _tried_quantized(model: nn.Module, bits: int) -> list[Any]:
+    """Quantized caches that a prefill and a step have been through, since many families take one path for each."""
+    caches = quantized(make_prompt_cache(model), bits)
+    if not any(isinstance(cache, QuantizedCache) for cache in leaves(caches)):
+        raise refusal("has no plain key/value cache to quantize")
+    try:
+        for length in (2, 1):
+            model(mx.zeros((1, length), mx.int32), cache=caches)
+    except OptionError:
+        raise
+    except Exception as error:  # each family fails in its own way
+        cause = "attention sinks" if "sinks" in str(error) else "a kind of attention"
+        raise refusal(f"has {cause} that mlx-lm cannot run on a quantized cache") from error
+    return caches
+
+
+def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: str | None) -> Footprint:
+    matrices, layers = checkpoint.matrices, expert_matrices(checkpoint)
+    on_gpu = backend == "mlx" and machine.has_gpu()
+    activations = activation_type(checkpoint, backend, dtype)
+
+    def loaded_size(matrix: Matrix) -> int:
+        is_cast = backend == "mlx" and dtype is not None
+        return (replace(matrix.encoding, dtype=activations) if is_cast else matrix.encoding).nbytes(matrix.shape)
+
+    shared = sum(loaded_size(matrix) for matrix in matrices.values() if matrix.role in ("router", "shared"))
+    shared += sum(math.prod(tensor.shape) * itemsize(activations) for tensor in checkpoint.tensors.values())
+
+    widest = max(min(matrix.shape[-2:]) for matrix in matrices.values()) * max([4, *profile.experts_per_token.values()])
+    per_token = 4 * (profile.recorded_width + widest // 2 if profile.recorded_width else LIVE_ACTIVATIONS * widest)
+    needs = Footprint(
+        shared=shared,
+        experts=sum(matrix.nbytes for layer in layers for matrix in layer),
+        smallest_cache=smallest_budget(layers),
+        working=CHUNK * per_token + profile.fixed_state * (2 + SNAPSHOTS),
+        kv_per_token=profile.kv_per_token,
+        trained_context=trained_context(checkpoint.config),
+        working_per_token=per_token + profile.window_per_token,
+        checkpoint=profile.fixed_state - CHUNK * profile.window_per_token,
+        # On a CPU only a recording gives the same bits in any chunk, and placement must not change one.
+        longest_chunk=LONGEST_CHUNK if profile.recorded_width or on_gpu else CHUNK,
+        on_gpu=on_gpu,
+    )
+    if backend != "mlx":
+        return needs
+    needs = _with_mlx_attention(needs, checkpoint, profile, itemsize(activations))
+    return _on_mlx(needs, checkpoint, layers, activations)
+
+
+def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, profile: ModelProfile, size: int) -> Footprint:
+    """With the scores and the expanded latent keys that it holds, of `size` bytes each."""
+    if not (profile.kv_per_token or profile.window_per_token):
+        return needs
+    config = checkpoint.config
+    heads = first_count(config, "num_attention_heads", "n_heads", "num_heads") or 1
+    latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
+    score_bytes = 0 if needs.on_gpu and profile.fuses_attention else LIVE_SCORES * heads * size
+    piece_scores = min(int(needs.shared * PIECE_SCORES_SHARE), MOST_PIECE_SCORES) if score_bytes else 0
+    return replace(
+        needs,
+        working=needs.working + piece_scores,
+        piece_scores=piece_scores,
+        score_bytes=score_bytes,
+        expanded_key_bytes=2 * heads * latent * size if first_count(config, "kv_lora_rank") else 0,
+    )
+
+
+def _on_mlx(needs: Footprint, checkpoint: Checkpoint, layers: list[Layer], activations: str) -> Footprint:
+    """With what MLX's other operations hold besides."""
+    config, size, (least, most) = checkpoint.config, itemsize(activations), FREED_BUFFERS
+    casts_all = activations != checkpoint.dtype or not needs.on_gpu
+
+    def is_cast(encoding: Encoding) -> bool:  # our own kernels take blocks as they are, with any activations
+        return not encoding.block and (casts_all or (not encoding.is_quantized and encoding.dtype != activations))
+
+    cast_bytes = (sum(matrix.nbytes for matrix in layer if is_cast(matrix.encoding)) for layer in layers)
+    casts = 3 * max(cast_bytes, default=0)  # gathered and cast
+    gathered = 0 if casts_all else max(map(_gathered_bytes, layers), default=0)
+    # float32 takes twice what the estimate allows for a GPU's two layers under way, and so does a Mamba layer's scan.
+    doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
+    more = needs.working_per_token if doubles else 0
+    return replace(
+        needs,
+        working=needs.working + casts + CHUNK * more,
+        working_per_token=needs.working_per_token + more,
+        freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
+        gathered=gathered,
+        read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
+    )
+
+
+def _gathered_bytes(layer: Layer) -> int:
+    """A prefill copies a layer's quantized experts out of a large pool."""
+    share = min(1, GATHER_BYTES / layer[-1].nbytes)
+    return int(
+        share * sum(matrix.nbytes for matrix in layer if matrix.encoding.is_quantized and not matrix.encoding.block)
+    )

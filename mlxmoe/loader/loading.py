@@ -1,0 +1,172 @@
+"""The one loader: it plans a checkpoint's load from its shapes, and then puts the model in memory."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxmoe.architectures.rope import length_switch
+from mlxmoe.decoders.compiled import CompiledBlocks
+from mlxmoe.decoders.interface import Decoder
+from mlxmoe.decoders.library import LibraryDecoder
+from mlxmoe.decoders.long_rope import LongRopeDecoder
+from mlxmoe.decoders.recorded.recorder import record
+from mlxmoe.experts.manager import ExpertManager, Experts
+from mlxmoe.experts.plan import Footprint
+from mlxmoe.formats.checkpoint import Checkpoint
+from mlxmoe.formats.files import Files
+from mlxmoe.kernels.backends import start_backend
+from mlxmoe.kernels.interface import ForwardContext
+from mlxmoe.kv.batched import attend_by_sequence
+from mlxmoe.kv.quantized import quantized
+from mlxmoe.loader.build import build_model
+from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, measure
+from mlxmoe.loader.tuning import Choices, Tuning
+from mlxmoe.options import LoadOptions
+from mlxmoe.progress import Progress, Report
+from mlxmoe.sparsity.attach import attach
+from mlxmoe.sparsity.plan import SparsityPlan, plan_sparsity
+
+Watch = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    backend: str
+    options: LoadOptions  # with what tuning chose
+    tuned: Choices
+    profile: ModelProfile
+    needs: Footprint
+    sparsity: SparsityPlan | None
+    casts_weights: bool  # at each use
+
+
+def plan_load(
+    checkpoint: Checkpoint,
+    backend: str,
+    options: LoadOptions,
+    report: Report,
+    tuning: Tuning | None = None,
+    may_record: bool = True,
+    experts_only: bool = False,
+) -> LoadPlan:
+    sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
+    profile = examine(checkpoint, backend, options, may_record and not experts_only)
+    if experts_only:
+        profile = replace(profile, kv_per_token=0, fixed_state=0, window_per_token=0)
+    needs = measure(checkpoint, profile, backend, options.dtype)
+    if sparsity:
+        needs = replace(needs, shared=needs.shared + sparsity.nbytes)
+    tuned = tuning.choices(options, needs, report) if tuning else {}
+    casts_weights = activation_type(checkpoint, backend, options.dtype) != checkpoint.dtype
+    return LoadPlan(backend, replace(options, **tuned), tuned, profile, needs, sparsity, casts_weights)
+
+
+class LoadedModel:
+    """It belongs to the thread that made it."""
+
+    decoder: Decoder  # unless the checkpoint holds only experts
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        load_plan: LoadPlan,
+        report: Report,
+        wrap: Callable[[ExpertManager], Experts] | None = None,
+        watch: Watch | None = None,
+    ) -> None:
+        """The layers reach their experts through `wrap`'s result. `watch` is given the layers, to record them."""
+        self.load_plan, self.options, self.context = (
+            replace(load_plan, sparsity=None),
+            load_plan.options,
+            ForwardContext(),
+        )
+        self.manager = manager = ExpertManager(checkpoint, load_plan.needs, load_plan.options, self.context, report)
+        has_layers = any(matrix.role != "expert" for matrix in checkpoint.matrices.values())
+        summary = f"{manager.plan.summary} The back end is {load_plan.backend}"
+        report(Progress("note", f"{summary if has_layers else manager.plan.experts_summary}."))
+
+        dtype, is_mlx = load_plan.options.dtype, load_plan.backend == "mlx"
+        keeps_types = is_mlx and not (dtype or checkpoint.half_type)
+        cast_to = None if keeps_types else activation_type(checkpoint, load_plan.backend, dtype)
+        with ExitStack() as opened:
+            opened.callback(_release_memory)
+            files = opened.enter_context(Files(checkpoint.files))
+            self.backend = start_backend(
+                load_plan.backend, cast_to if is_mlx else dtype, self.options.threads, self.context
+            )
+            opened.callback(self.backend.close)
+            opened.callback(manager.close)
+            manager.open(files, self.backend)
+            self.experts = wrap(manager) if wrap else manager
+            vocabulary = load_plan.profile.vocabulary
+            model = build_model(checkpoint, files, self.backend, manager, self.experts, cast_to, vocabulary, report)
+            if has_layers:
+                self.decoder = decoder = self._make_decoder(model, checkpoint, load_plan, report, watch)
+                if switch := length_switch(model):
+                    switch.is_long = True
+                    long = self._record(model, checkpoint, load_plan) if load_plan.profile.recorded_width else decoder
+                    self.decoder = LongRopeDecoder(decoder, long, switch, self.context)
+                opened.callback(delattr, self, "decoder")
+            manager.finish_loading()
+            mx.clear_cache()
+            self._opened = opened.pop_all()
+
+    def _make_decoder(
+        self, model: Any, checkpoint: Checkpoint, load_plan: LoadPlan, report: Report, watch: Watch | None
+    ) -> Decoder:
+        backend, manager, profile = self.backend, self.manager, load_plan.profile
+        if load_plan.sparsity:
+            load_plan.sparsity.check_weights(model)
+            report(Progress("warning", load_plan.sparsity.summary))
+        if profile.recorded_width:
+            return self._record(model, checkpoint, load_plan)
+        if reason := profile.unrecordable_reason:
+            report(Progress("note", f"Only this model's matrices run natively, which is slower, because {reason}."))
+        model = backend.adapt(model)
+        if not profile.unbatchable_reason:
+            attend_by_sequence(model)
+        if load_plan.sparsity:
+            attach(load_plan.sparsity, model, self.context)
+        manager.predictor.learn(model, list(checkpoint.expert_layers))
+        if watch:
+            watch(model)
+        elif backend.is_lazy:
+            blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
+            manager.on_store_change = blocks.forget
+        by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
+        return LibraryDecoder(model, self.context, load_plan.needs, by_token, profile.unbatchable_reason, report)
+
+    def _record(self, model: Any, checkpoint: Checkpoint, load_plan: LoadPlan) -> Decoder:
+        from mlxmoe.decoders.recorded.decoder import RecordedDecoder  # which needs the native kernels
+
+        recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, load_plan.sparsity)
+        dtype = self.options.dtype
+        return RecordedDecoder(recording, model, self.backend, self.experts, dtype, self.context, load_plan.sparsity)
+
+    def _may_compile(self) -> bool:
+        return self.options.compile and self.context.is_decoding
+
+    def _may_compile_experts(self) -> bool:
+        """Whether blocks with experts may be compiled too.
+
+        Unless they are mapped here, they are waited for in mid-block, which a compiled graph cannot do. Fused kernels
+        may round differently, so a reply that must repeat takes the form that every placement has.
+        """
+        return self.experts is self.manager and not self.manager.is_streamed and not self.context.must_repeat
+
+    def make_cache(self) -> list[Any]:
+        caches, bits = self.decoder.make_cache(), self.options.kv_bits
+        return quantized(caches, bits) if bits else caches
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _release_memory() -> None:
+    mx.synchronize()
+    gc.collect()  # patched layers are in cycles with their classes
+    mx.clear_cache()
