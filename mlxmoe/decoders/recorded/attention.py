@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxmoe.decoders.recorded.places import KeysPlace
 from mlxmoe.kernels.recording.steps import CachedShape, Unrecordable
 from mlxmoe.kernels.recording.tape import Tape
 from mlxmoe.kv.quantized import GROUP_SIZES
@@ -22,9 +23,10 @@ class Window:
 class RecordedCache:
     """One layer's. `window` is how many tokens it keeps, if not all; `bits` is 0 unless it is quantized."""
 
-    __slots__ = ("_bits", "_position", "arrays", "keys_and_values", "window")
+    __slots__ = ("_bits", "_position", "arrays", "keys_and_values", "leaf", "window")
 
-    def __init__(self, position: mx.array, window: int | None, bits: int) -> None:
+    def __init__(self, position: mx.array, window: int | None, bits: int, leaf: int) -> None:
+        self.leaf = leaf
         self._position, self.window, self._bits = position, window, 0 if window else bits
         self.keys_and_values: list[mx.array] = []
         self.arrays: list[int] = []  # its numbers among the program's cached arrays
@@ -100,10 +102,10 @@ class Attention:
             raise Unrecordable(OWN_WAY)
         if not (mask is None or isinstance(mask, Window)) or self._is_latent.setdefault(cache, is_latent) != is_latent:
             raise Unrecordable(OWN_WAY)
+        place = KeysPlace(cache.leaf, cache.keys_and_values[0].shape[-1] if is_latent else 0)
         if not cache.arrays:  # later layers may read it too
-            self._append(
-                cache, [mx.concatenate(cache.keys_and_values, axis=-1)] if is_latent else cache.keys_and_values
-            )
+            arrays = [mx.concatenate(cache.keys_and_values, axis=-1)] if is_latent else cache.keys_and_values
+            self._append(cache, arrays, place)
 
         tape, window = self._tape, min(filter(None, (cache.window, mask.size if mask else None)), default=0)
         shape = (*q.shape[:-1], cache.keys_and_values[v.part].shape[-1])
@@ -114,11 +116,11 @@ class Attention:
             if sinks and sinks.buffer:
                 raise Unrecordable(OWN_WAY)
             numbers = cache.arrays[0], cache.arrays[-1], window, sinks.array if sinks else -1
-            return tape.steps.add("attend", [tape.value(queries)], shape, numbers=numbers)
+            return tape.steps.add("attend", [tape.value(queries)], shape, numbers=numbers, purpose=place)
 
         return tape.promise(shape, write)
 
-    def _append(self, cache: RecordedCache, arrays: list[mx.array]) -> None:
+    def _append(self, cache: RecordedCache, arrays: list[mx.array], place: KeysPlace) -> None:
         tape, first = self._tape, len(self.windows)
         cache.arrays = list(range(first, first + len(arrays)))
         tape.steps.cached += cache.shapes(arrays)
@@ -127,6 +129,6 @@ class Attention:
 
         def write() -> None:
             for number, value in enumerate(list(map(tape.value, kept)), first):
-                tape.steps.add("append", [value], numbers=[number])
+                tape.steps.add("append", [value], numbers=[number], purpose=place)
 
         self._effects.append(write)

@@ -55,7 +55,7 @@ class MultiLinear(Linear):
 
     def __init__(self, tape: Tape, layer: Any) -> None:
         super().__init__(tape, layer)
-        self._heads = len(layer.weight) if "weight" in layer else len(self._sizes.handles)
+        self._heads = len(self._sizes.handles) if "matrix" in vars(layer) else len(layer.weight)
 
 
 class Table(nn.Module):
@@ -76,7 +76,7 @@ _STAND_INS: dict[type, type[Linear]] = {nn.Linear: Linear, nn.Embedding: Embeddi
 def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, DiskTable):
         return Table(tape, layer)
-    original = getattr(type(layer), "replaces", type(layer))  # a native layer says which of MLX's it was
+    original = getattr(layer, "replaces", type(layer))  # a back end's layer says which of MLX's it was
     if original in _STAND_INS:
         return _STAND_INS[original](tape, layer)
     if hasattr(layer, "to_quantized"):

@@ -17,6 +17,7 @@ from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.recorded import attention, recurrence
 from mlxmoe.decoders.recorded.attention import Attention, RecordedCache
 from mlxmoe.decoders.recorded.layers import stand_in_for
+from mlxmoe.decoders.recorded.places import StatePlace
 from mlxmoe.decoders.recorded.recurrence import Advanced, Recurrence, State
 from mlxmoe.experts.prediction import Predictor
 from mlxmoe.kernels.recording.layout import BufferLayout
@@ -168,6 +169,7 @@ class _Recorder:
     def _trace(self) -> None:
         tape, caches = self._tape, self._make_caches()
         token, position = (tape.promise(x.shape, partial(Value, *x), mx.int32) for x in (self._token, self._position))
+        self._leaf_numbers = {id(leaf): number for number, leaf in enumerate(leaves(caches))}
         holders = _holders_in(caches)
         if holders:  # a first pass shows the shapes of their states
             self._model(mx.array(token), cache=[self._stand_in(cache, position) for cache in caches])
@@ -179,7 +181,8 @@ class _Recorder:
                 raise Unrecordable(recurrence.OWN_WAY)
             for index, array in enumerate(holder.cache):
                 if array is not None:
-                    before[holder, index] = state = State(tape.steps, array.shape)
+                    place = StatePlace(self._leaf_numbers[id(holder)], index)
+                    before[holder, index] = state = State(tape.steps, array.shape, place)
                     holder[index] = tape.promise(array.shape, partial(lambda x: x, state))
         self._logits = tape.keep(self._model(token, cache=[self._stand_in(cache, position) for cache in caches]))
         self._states = [(state, tape.keep(holder[index])) for (holder, index), state in before.items()]
@@ -191,7 +194,8 @@ class _Recorder:
             return CacheList(*[self._stand_in(each, position) for each in cache.caches])
         if type(cache) is not KVCache and (type(cache) is not RotatingKVCache or cache.keep):
             raise Unrecordable(f"it has a {type(cache).__name__}")
-        self._caches.append(RecordedCache(position, getattr(cache, "max_size", None), self._kv_bits))
+        window = getattr(cache, "max_size", None)
+        self._caches.append(RecordedCache(position, window, self._kv_bits, self._leaf_numbers[id(cache)]))
         return self._caches[-1]
 
     def _run_experts(self, layer: int, x: mx.array, chosen: mx.array) -> mx.array:

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.ssm import compute_dt
 
+from mlxmoe.decoders.recorded.places import StatePlace
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.recording.primitives import Primitive
 from mlxmoe.kernels.recording.steps import STATE_COLUMNS, Steps, Unrecordable, Value
@@ -18,8 +19,11 @@ OWN_WAY = "it keeps a state of its own kind"
 class State(Special):
     """What an entry of an `ArraysCache` holds before the token. It starts as zeros."""
 
-    def __init__(self, steps: Steps, shape: Shape) -> None:
-        self.steps, self.shape, self.uses = steps, shape, 0
+    def __init__(self, steps: Steps, shape: Shape, place: StatePlace) -> None:
+        self.steps = steps
+        self.shape = shape
+        self.place = place
+        self.uses = 0
 
     def lower(self, primitive: Primitive, inputs: Sequence[Any]) -> Any:
         is_extended = primitive.name == "Concatenate" and len(inputs) == 2 and isinstance(inputs[1], Value)
@@ -30,7 +34,7 @@ class State(Special):
 
 @dataclass(frozen=True)
 class Advanced(Special):
-    """And after it."""
+    """The state after this token."""
 
     state: State
 
@@ -52,7 +56,7 @@ class History(Special):
             return super().lower(primitive, inputs)
         self.state.uses += 1
         numbers = steps.keep_state(kept * channels), kept + 1, inputs[1].array[..., 0].T
-        return steps.add("convolve", [self.x], self.x.shape, numbers=numbers)
+        return steps.add("convolve", [self.x], self.x.shape, numbers=numbers, purpose=self.state.place)
 
 
 class Recurrence:
@@ -88,10 +92,13 @@ class Recurrence:
         self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, scale: float, h: Any = None, mask: Any = None
     ) -> tuple[mx.array, mx.array]:
         """Ling's and Ring's, whose arrays are [1, head, 1, channel]."""
-        y, h = self._recur([*(x.swapaxes(1, 2) for x in (q * scale, k, v)), mx.exp(g)[None, None]], h, mask)
+        inputs = [x.swapaxes(1, 2) for x in (q * scale, k, v)]
+        y, h = self._recur([*inputs, mx.exp(g)[None, None]], h, mask, keys_first=True)
         return y.swapaxes(1, 2), h
 
-    def _recur(self, inputs: list[mx.array], state: mx.array | None, mask: Any) -> tuple[mx.array, mx.array]:
+    def _recur(
+        self, inputs: list[mx.array], state: mx.array | None, mask: Any, keys_first: bool = False
+    ) -> tuple[mx.array, mx.array]:
         tape, shape = self._tape, inputs[2].shape
         (key_heads, key_size), (heads, value_size) = inputs[0].shape[2:], shape[2:]
         if mask is not None or shape[:2] != (1, 1):
@@ -106,6 +113,8 @@ class Recurrence:
         def write() -> Value:
             source().uses += 1
             start = tape.steps.keep_state(heads * key_size * -(-value_size // STATE_COLUMNS) * STATE_COLUMNS)
-            return tape.steps.add("recur", list(map(tape.value, kept)), shape, numbers=(start, heads, key_heads))
+            values = list(map(tape.value, kept))
+            place = source().place._replace(keys_first=keys_first)
+            return tape.steps.add("recur", values, shape, numbers=(start, heads, key_heads), purpose=place)
 
         return tape.promise(shape, write), tape.promise((1, heads, value_size, key_size), lambda: Advanced(source()))
