@@ -1,7 +1,6 @@
-"""Finds a model's chat templates, and has our own for the models whose files lack one."""
+"""Reads and writes the files in which a model folder keeps its chat templates."""
 
 from collections.abc import Iterable, Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,6 @@ DEFAULT_FILE = "chat_template.jinja"
 NAMED_FOLDER = "additional_chat_templates"
 # Older versions of transformers saved templates in these. The last two are a multimodal model's processor's.
 CONFIGS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
-
-
-def own_template(name: str) -> str:
-    """The text of one of our templates: gpt-oss or gemma4."""
-    return (resources.files(__package__) / "templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def named_files(names: Iterable[str]) -> list[str]:

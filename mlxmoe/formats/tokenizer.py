@@ -14,9 +14,10 @@ from mlxmoe.errors import CheckpointError
 from mlxmoe.files import decode_text
 from mlxmoe.formats import chat_templates, tiktoken
 from mlxmoe.formats.config import Config, read_json, write_json
-from mlxmoe.formats.end_tokens import complete_end_tokens
 from mlxmoe.formats.generation_config import end_tokens
 from mlxmoe.formats.safetensors import refuse_lfs_pointer
+from mlxmoe.text.end_tokens import complete_end_tokens
+from mlxmoe.text.own_templates import own_template
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", tiktoken.FILE)
 _COPIED = (*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -85,7 +86,7 @@ def complete(tokenizer: TokenizerWrapper, adds_bos: bool, is_gpt_oss: bool) -> N
     if adds_bos or is_gemma4:
         _start_text_with_bos(tokenizer)
     if is_gpt_oss and "<|channel|>" in added and not tokenizer.has_chat_template:  # it has no base model
-        tokenizer.chat_template = chat_templates.own_template("gpt-oss")
+        tokenizer.chat_template = own_template("gpt-oss")
         tokenizer.has_chat_template = True
     complete_end_tokens(tokenizer)
 

@@ -12,17 +12,17 @@ from jinja2 import TemplateSyntaxError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
-from mlxmoe.formats.chat_templates import own_template
-from mlxmoe.formats.template_limits import LimitReached
 from mlxmoe.options import GenerationOptions
 from mlxmoe.template_file import read_template
 from mlxmoe.text import history
 from mlxmoe.text.call_syntax import markers
 from mlxmoe.text.control_tokens import BREAK, ControlTokens
+from mlxmoe.text.own_templates import own_template
 from mlxmoe.text.prompt_formats import FORMATS, JinjaFormat, PromptFormat
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
 from mlxmoe.text.reply import ReplyForm
 from mlxmoe.text.template import Message, Messages, Template, said, template_of
+from mlxmoe.text.template_limits import LimitReached
 
 _CUT = f"cut{BREAK[::-1]}"  # where a message that is to be continued ends
 _MOST_AFTER_OPENING = 200  # characters that a system message may add to it, as with SmolLM3's /no_think

@@ -50,7 +50,7 @@ class PromptFormat:
 
 @dataclass(frozen=True)
 class JinjaFormat:
-    """A format that has tools and reasoning, and so is a template of the same name in formats/templates."""
+    """A format that has tools and reasoning, and so is a template of the same name in text/templates."""
 
     stops: tuple[str, ...]
     special_tokens: tuple[str, ...]

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 from jinja2 import TemplateSyntaxError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlxmoe.formats import template_sandbox
-from mlxmoe.formats.template_limits import LimitReached
+from mlxmoe.text import template_sandbox
 from mlxmoe.text.call_syntax import SAMPLE, CallSyntax, as_json, syntax_mentioned, syntax_of_sample
 from mlxmoe.text.control_tokens import ControlTokens
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
+from mlxmoe.text.template_limits import LimitReached
 from mlxmoe.text.thinking import ThinkingControls
 from mlxmoe.text.tool_schemas import shown_whole
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import mlxmoe
-from mlxmoe.formats import template_limits
-from mlxmoe.text import prompts
+from mlxmoe.text import prompts, template_limits
 from tests.support import tiny
 from tests.support.running import command, every_backend, refuses
 

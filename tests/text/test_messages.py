@@ -7,8 +7,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 import mlxmoe
-from mlxmoe.formats import template_sandbox
 from mlxmoe.options import GenerationOptions
+from mlxmoe.text import template_sandbox
 from mlxmoe.text.call_syntax import SYNTAXES
 from mlxmoe.text.prompts import make_prompt
 from mlxmoe.text.thinking import EFFORTS

@@ -10,11 +10,11 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import mlxmoe
-from mlxmoe.formats.chat_templates import own_template
 from mlxmoe.formats.gguf import vocabulary
 from mlxmoe.formats.gguf.metadata import Metadata
 from mlxmoe.formats.gguf.reader import read_container
 from mlxmoe.options import GenerationOptions
+from mlxmoe.text.own_templates import own_template
 from mlxmoe.text.prompts import make_prompt
 from tests.support.gguf_files import write_gguf
 from tests.support.replies import read, tool

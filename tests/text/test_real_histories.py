@@ -8,12 +8,11 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import mlxmoe
-from mlxmoe.formats import template_sandbox
-from mlxmoe.formats.template_limits import Limits
 from mlxmoe.server.parameters import thinking
-from mlxmoe.text import template
+from mlxmoe.text import template, template_sandbox
 from mlxmoe.text.history import checked
 from mlxmoe.text.prompts import common_length
+from mlxmoe.text.template_limits import Limits
 from mlxmoe.text.thinking import EFFORTS
 from tests.support.replies import tool
 from tests.text.test_real_templates import (

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from mlxmoe.formats.chat_templates import own_template
 from mlxmoe.formats.gguf.container import Container
 from mlxmoe.formats.gguf.names import parts_of
+from mlxmoe.text.own_templates import own_template
 
 KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",

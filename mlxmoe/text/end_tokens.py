@@ -9,7 +9,7 @@ import re
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from tokenizers import AddedToken
 
-from mlxmoe.formats import template_sandbox
+from mlxmoe.text import template_sandbox
 
 # These end a reply in any vocabulary that has them as added tokens. llama.cpp stops at them too.
 USUAL_END_TOKENS = (

@@ -20,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from mlxmoe.formats.template_limits import MOST_ADDED, SIZE_ESTIMATES, Limits, seconds_for, size_of_operation
+from mlxmoe.text.template_limits import MOST_ADDED, SIZE_ESTIMATES, Limits, seconds_for, size_of_operation
 
 _limits: ContextVar[Limits] = ContextVar("limits")  # of the rendering that is under way in this thread
 
