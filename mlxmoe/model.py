@@ -16,7 +16,6 @@ from mlxmoe.distributed.peers import invite
 from mlxmoe.engine.engine import Engine
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.thread import EngineThread
-from mlxmoe.experts.plan import CONTEXT_OPTION
 from mlxmoe.formats import tokenizer as tokenizers
 from mlxmoe.formats.generation_config import recommended_sampling
 from mlxmoe.hub.source import Source
@@ -28,6 +27,7 @@ from mlxmoe.kv.identity import identity
 from mlxmoe.loader.description import check_fits
 from mlxmoe.loader.loading import LoadedModel, Watch, plan_load
 from mlxmoe.loader.tuning import Tuning
+from mlxmoe.memory.plan import CONTEXT_OPTION
 from mlxmoe.options import LoadOptions, whole_number
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import parse_size

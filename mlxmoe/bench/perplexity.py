@@ -8,8 +8,8 @@ import numpy as np
 
 from mlxmoe.bench.ours import decode_together
 from mlxmoe.errors import ComputeError, ContextError, OptionError
-from mlxmoe.experts.plan import CHUNK
 from mlxmoe.kernels.dtypes import HostArray
+from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.model import Model
 
 TOKENS = 512

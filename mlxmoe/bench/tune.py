@@ -10,9 +10,9 @@ from mlxmoe import api, machine
 from mlxmoe.bench.comparison import CHECKED_TOKENS, PROMPT_TOKENS, Comparison, Timer, rebuilds_pool
 from mlxmoe.bench.kernels import converted_speed
 from mlxmoe.errors import OptionError
-from mlxmoe.experts.plan import Plan
 from mlxmoe.hub.source import Source
 from mlxmoe.loader.tuning import Choices, Tuning, in_words
+from mlxmoe.memory.plan import Plan
 from mlxmoe.model import Model, engine_of
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report

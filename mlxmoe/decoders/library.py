@@ -16,11 +16,11 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxmoe.decoders.expert_layer import Call, in_lockstep
 from mlxmoe.decoders.pieces import Piece
-from mlxmoe.experts.plan import Footprint
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import batched, state_shapes
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.chunked import with_late_trimming
+from mlxmoe.memory.footprint import Footprint
 from mlxmoe.progress import Progress, Report
 
 

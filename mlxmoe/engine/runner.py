@@ -14,12 +14,13 @@ from mlxmoe import machine
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.engine.submission import Submitter
 from mlxmoe.experts.activity import Routing
-from mlxmoe.experts.plan import CHUNK, Plan
 from mlxmoe.kv.cache import Cache, Mark
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
 from mlxmoe.loader.loading import LoadedModel
 from mlxmoe.loader.tuning import Choices
+from mlxmoe.memory.chunks import CHUNK, next_chunk
+from mlxmoe.memory.plan import Plan
 
 CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
 # Tokens. Metal's attention for decoding takes up to 8 queries, and more would go to its prefill kernel.
@@ -149,7 +150,7 @@ class ModelRunner:
         """How many of `remaining` tokens to prefill at once, after `position`."""
         if may_borrow:
             self._manager.lend_for_prefill(position, self.kv.bytes_held(), remaining, in_pieces)
-        return self.plan.next_chunk(position, self.kv.bytes_held(), in_pieces)
+        return next_chunk(self.plan, position, self.kv.bytes_held(), in_pieces)
 
     def extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         """`forward` for one sequence, in as many chunks as that takes."""

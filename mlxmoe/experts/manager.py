@@ -11,25 +11,27 @@ import mlx.nn as nn
 
 from mlxmoe import machine
 from mlxmoe.errors import CapacityError
-from mlxmoe.experts import history, promises
+from mlxmoe.experts import history
 from mlxmoe.experts.activity import IN_MEMORY, ON_DISK, Activity, Routing
 from mlxmoe.experts.cache import ExpertCache
 from mlxmoe.experts.container import Container
 from mlxmoe.experts.layers import expert_matrices
 from mlxmoe.experts.mapped import MappedStore
-from mlxmoe.experts.plan import Footprint, Memory, Plan, make_plan
 from mlxmoe.experts.policy import Usage
 from mlxmoe.experts.pool import make_pools
 from mlxmoe.experts.prediction import Predictor
-from mlxmoe.experts.pressure import Pressure
 from mlxmoe.experts.reader import Reader
 from mlxmoe.experts.streamed import StreamedStore
-from mlxmoe.experts.wired_limit import MemoryLimits
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.direct_io import PieceReader
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import Backend, ExpertKernel, ForwardContext
+from mlxmoe.memory import chunks, promises
+from mlxmoe.memory.footprint import Footprint
+from mlxmoe.memory.plan import Memory, Plan, make_plan
+from mlxmoe.memory.pressure import Pressure
+from mlxmoe.memory.wired_limit import MemoryLimits
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
@@ -199,7 +201,7 @@ class ExpertManager:
 
     def resting_plan(self) -> Plan:
         """Without any trade, and with this model's share of the memory that no model was promised."""
-        spare = self._rest.cache_bytes - self._rest.reserved_bytes
+        spare = self._rest.kv_bytes - self._rest.reserved_bytes
         if (share := promises.share_of(self, spare)) == spare:
             return self._rest
         spared = self._rest.spared_bytes * share // spare
@@ -253,7 +255,7 @@ class ExpertManager:
 
     def lend_for_prefill(self, position: int, kv_bytes: int, remaining: int, in_pieces: bool) -> None:
         """Let the pool pay for longer chunks, if that saves reads. Decoding takes the memory back."""
-        if (plan := self.plan.with_loan(position, kv_bytes, remaining, in_pieces)) is not self.plan:
+        if (plan := chunks.with_loan(self.plan, position, kv_bytes, remaining, in_pieces)) is not self.plan:
             self._change_to(plan)
 
     def _end_loan(self) -> None:

@@ -14,14 +14,16 @@ from typing import Any
 
 from mlxmoe.errors import ContextError, OptionError
 from mlxmoe.experts.manager import ExpertManager
-from mlxmoe.experts.plan import CHUNK, Plan
-from mlxmoe.experts.pressure import Pressure
 from mlxmoe.kv.cache import GROWTH_STEP, SNAPSHOTS, Cache
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree, keys_of
 from mlxmoe.kv.prefix_cache import FREE_TOKENS
 from mlxmoe.kv.reuse import PrefixStore
 from mlxmoe.kv.snapshots import INTERVAL, LIKELY, WITHIN, SnapshotRecorder, has_small_checkpoints, plan_checkpoints
+from mlxmoe.memory import chunks
+from mlxmoe.memory.chunks import CHUNK
+from mlxmoe.memory.plan import Plan
+from mlxmoe.memory.pressure import Pressure
 from mlxmoe.options import LoadOptions
 from mlxmoe.text.prompts import common_length
 
@@ -198,7 +200,7 @@ class KVCacheManager:
             self._experts.trade(tokens)
 
     def _could_give_back(self, tokens: int) -> bool:
-        return self._rest.traded(self._with_room_to_grow(tokens)).cache_bytes < self._plan.cache_bytes
+        return self._rest.traded(self._with_room_to_grow(tokens)).kv_bytes < self._plan.kv_bytes
 
     def _with_room_to_grow(self, tokens: int) -> int:
         return tokens if tokens <= self._rest.free_tokens else int(tokens * ROOM_TO_GROW) + GROWTH_STEP
@@ -229,7 +231,7 @@ class KVCacheManager:
         needs, growth = plan.needs, tokens + GROWTH_STEP * len(self._caches)
         states = (1 + SNAPSHOTS) * needs.checkpoint  # the plan has these among its room to work
         # What the plan would rather leave to the system is theirs only once a conversation has needed it.
-        size = min(plan.cache_bytes, max(plan.cache_bytes - plan.spared_bytes, int(self._most_held * ROOM_TO_GROW)))
+        size = min(plan.kv_bytes, max(plan.kv_bytes - plan.spared_bytes, int(self._most_held * ROOM_TO_GROW)))
         return min(self._most_prefix_bytes, size + states - self.bytes_held() - growth * needs.kv_per_token)
 
     def _shrink(self, room: int) -> None:
@@ -238,7 +240,7 @@ class KVCacheManager:
         self.prefixes.memory.shrink(max(0, room), held=held)
 
     def _fit_prefixes_to(self, plan: Plan) -> None:
-        if plan.cache_bytes < self._plan.cache_bytes:
+        if plan.kv_bytes < self._plan.kv_bytes:
             self._shrink(self._prefix_room(plan))
 
     def _heed_pressure(self) -> None:
@@ -261,7 +263,7 @@ class KVCacheManager:
         self._heed_pressure()
         total, longest = sum(counts), max(map(len, caches)) + max(counts)
         in_pieces = all(cache.must_repeat for cache in caches)
-        room = self._prefix_room(self._plan, total) - self._plan.pass_bytes(total, longest, in_pieces)
+        room = self._prefix_room(self._plan, total) - chunks.pass_bytes(self._plan, total, longest, in_pieces)
         self._shrink(room)
         recordings = self._recordings(caches, counts, room)
         # A mark makes the next write copy a sliding window, which is too dear for every decoded token.

@@ -17,7 +17,6 @@ from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.recorded.recorder import recorded_sizes
 from mlxmoe.errors import CheckpointError, OptionError
 from mlxmoe.experts.layers import Layer, expert_matrices
-from mlxmoe.experts.plan import CHUNK, LONGEST_CHUNK, Footprint
 from mlxmoe.experts.pool import smallest_budget
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.formats.config import first_count, trained_context
@@ -29,6 +28,8 @@ from mlxmoe.kernels.recording.steps import Unrecordable
 from mlxmoe.kv.batched import unsupported_reason
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
+from mlxmoe.memory.chunks import CHUNK, LONGEST_CHUNK
+from mlxmoe.memory.footprint import Footprint
 from mlxmoe.options import LoadOptions
 from mlxmoe.patches import calls_attention
 

@@ -15,7 +15,6 @@ from mlxmoe.decoders.library import LibraryDecoder
 from mlxmoe.decoders.long_rope import LongRopeDecoder
 from mlxmoe.decoders.recorded.recorder import record
 from mlxmoe.experts.manager import ExpertManager, Experts
-from mlxmoe.experts.plan import Footprint
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
@@ -25,6 +24,7 @@ from mlxmoe.kv.quantized import quantized
 from mlxmoe.loader.build import build_model
 from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, measure
 from mlxmoe.loader.tuning import Choices, Tuning
+from mlxmoe.memory.footprint import Footprint
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sparsity.attach import attach

@@ -6,8 +6,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe.bench import recommendations
-from mlxmoe.experts.plan import Memory
 from mlxmoe.hub.reference import Reference
+from mlxmoe.memory.plan import Memory
 from tests.support.running import refuses
 
 QWEN = "mlx-community/Qwen3.6-35B-A3B-4bit"

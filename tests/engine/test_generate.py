@@ -15,7 +15,7 @@ from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
 import mlxmoe
 from mlxmoe.engine.sampler import _HostDraw
-from mlxmoe.experts.plan import CHUNK
+from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.options import GenerationOptions
 from tests.support import tiny
 from tests.support.running import BACKENDS, every_backend, refuses
@@ -242,7 +242,7 @@ def test_replies_can_be_interleaved_or_abandoned(model):
 
 
 def test_prefill_reports_progress_and_can_be_cancelled(model, monkeypatch):
-    monkeypatch.setattr("mlxmoe.experts.plan.LONGEST_MAPPED_CHUNK", CHUNK)  # on a GPU too
+    monkeypatch.setattr("mlxmoe.memory.chunks.LONGEST_MAPPED_CHUNK", CHUNK)  # on a GPU too
     prompt, cancel, reports = tiny.IDS * 30, threading.Event(), []
 
     def on_progress(progress):

@@ -5,8 +5,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe.decoders import library
-from mlxmoe.experts.plan import Footprint
 from mlxmoe.kv.keys import BLOCK
+from mlxmoe.memory.footprint import Footprint
 from tests.engine.test_repeating import assert_same, reply
 from tests.engine.test_speculation import guess_from
 from tests.models.test_bfloat16 import BOUND, LEAST_WITHOUT_EXPERTS, TEXTS, decoding_error, lose_experts_in_decoding

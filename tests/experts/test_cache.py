@@ -10,8 +10,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.experts import pressure
 from mlxmoe.experts.read_requests import Load
+from mlxmoe.memory import pressure
 from tests.support import tiny
 from tests.support.device import watching
 from tests.support.families import EXPERTS, LAYERS, MAIN, VOCABULARY

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import mlxmoe
-from mlxmoe.experts.pressure import Pressure
+from mlxmoe.memory.pressure import Pressure
 from tests.support import layouts, tiny
 from tests.support.running import every_backend, refuses, smallest_cache
 

@@ -11,7 +11,7 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.experts.plan import CHUNK
+from mlxmoe.memory.chunks import CHUNK
 from tests.support import layouts, tiny
 from tests.support.families import EXPERTS, LAYERS, VOCABULARY
 from tests.support.running import every_backend, refuses, smallest_cache, until

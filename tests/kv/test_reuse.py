@@ -159,7 +159,7 @@ def test_small_requests_do_not_evict_a_long_document(model):
     answer(model, document := text(4, 500), 1)
     for seed in range(40):
         answer(model, text(100 + seed, 16), 1)
-        assert model.stats().kv_bytes <= model._runner.plan.cache_bytes
+        assert model.stats().kv_bytes <= model._runner.plan.kv_bytes
     assert len(kept_prefixes(model)) < 30
     assert answer(model, document, 1)[2].cached_tokens == 499
 

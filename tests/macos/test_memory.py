@@ -16,8 +16,8 @@ from mlx.utils import tree_flatten
 import mlxmoe
 from mlxmoe import machine, macos
 from mlxmoe.architectures.skeleton import build_skeleton
-from mlxmoe.experts import pressure, wired_limit
-from mlxmoe.experts.wired_limit import MemoryLimits
+from mlxmoe.memory import pressure, wired_limit
+from mlxmoe.memory.wired_limit import MemoryLimits
 from tests.support import tiny
 from tests.support.families import EXPERTS, config_of
 from tests.support.macos import CRITICAL, GB, GIB, NORMAL, PAGE, WARNING

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.experts import plan as plans
-from mlxmoe.experts.plan import CHUNK, Footprint, Memory, make_plan
 from mlxmoe.kernels import mlx_backend
+from mlxmoe.memory import chunks
+from mlxmoe.memory.chunks import CHUNK
+from mlxmoe.memory.footprint import Footprint
+from mlxmoe.memory.plan import Memory, make_plan
 from mlxmoe.options import LoadOptions
 from tests.support import tiny
 from tests.support.device import watching
@@ -72,7 +74,8 @@ def test_a_mapped_prefill_has_two_layers_under_way(mac, tmp_path):
 def test_the_pool_pays_for_longer_chunks_and_gets_its_memory_back(mac, tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, num_experts=32)
     one, sizes = smallest_cache(folder), []
-    monkeypatch.setattr(plans.Plan, "next_chunk", lambda plan, *_: 1024 if plan.lent_bytes else 128)
+    for module in ("memory.chunks", "engine.runner"):
+        monkeypatch.setattr(f"mlxmoe.{module}.next_chunk", lambda plan, *_: 1024 if plan.lent_bytes else 128)
     with mlxmoe.load(folder, cache=8 * one, prefetch=False) as model:
         options = {"max_tokens": 3, "on_progress": lambda _: sizes.append(model.stats().expert_bytes)}
         *_, last = mlxmoe.stream_generate(model, LONG, **options)
@@ -119,32 +122,32 @@ def test_two_pieces_are_under_way_at_once(mac, tmp_path, family):
 
 def test_a_loan_is_made_only_where_it_saves_reads():
     plan = make_plan(NEEDS, LoadOptions(memory="20GB"), Memory(64 * GB))
-    assert plan.with_loan(0, 0, plan.next_chunk(0, 0)) is plan
-    lent = plan.with_loan(0, 0, 32768)
-    assert plan.next_chunk(0, 0) < 4096 < lent.next_chunk(0, 0) == 8192
+    assert chunks.with_loan(plan, 0, 0, chunks.next_chunk(plan, 0, 0)) is plan
+    lent = chunks.with_loan(plan, 0, 0, 32768)
+    assert chunks.next_chunk(plan, 0, 0) < 4096 < chunks.next_chunk(lent, 0, 0) == 8192
     assert (lent.fixed_bytes, lent.without_loan()) == (plan.fixed_bytes, plan)
 
 
 def test_pressure_during_a_loan_never_enlarges_the_pool():
     plan = make_plan(NEEDS, LoadOptions(cache="8GB", memory="14GB"), Memory(64 * GB))
-    shrunk = plan.with_loan(0, 0, 32768).resized(6 * GB)
+    shrunk = chunks.with_loan(plan, 0, 0, 32768).resized(6 * GB)
     assert (shrunk.expert_bytes, shrunk.without_loan()) == (3 * GB, plan.resized(6 * GB))
 
 
 def test_a_chunk_always_fits_in_the_plan():
-    rng, chunks = random.Random(0), set()
+    rng, sizes = random.Random(0), set()
     for _ in range(300):
         needs = replace(NEEDS, experts=rng.choice([5, 100]) * GB, score_bytes=rng.choice([0, 128, 1024]))
         available = rng.randrange(8 * GB, 64 * GB)
         plan = make_plan(needs, LoadOptions(), Memory(available))
         position = rng.randrange(plan.context - 64)
         held = rng.randrange(position, plan.kv_tokens - 63)
-        plan = plan.traded(held + 64).with_loan(position, held * needs.kv_per_token, plan.context - position)
-        chunks.add(chunk := plan.next_chunk(position, held * needs.kv_per_token))
+        plan = chunks.with_loan(plan.traded(held + 64), position, held * needs.kv_per_token, plan.context - position)
+        sizes.add(chunk := chunks.next_chunk(plan, position, held * needs.kv_per_token))
         fixed = needs.shared + plan.expert_bytes + needs.working + max(0, chunk - CHUNK) * needs.working_per_token
         scores = needs.score_bytes * chunk * (position + chunk)
         assert fixed + scores + (held + chunk) * needs.kv_per_token <= 0.9 * available
-    assert {64, 512, 2048, 8192} <= chunks
+    assert {64, 512, 2048, 8192} <= sizes
 
 
 @pytest.mark.parametrize(

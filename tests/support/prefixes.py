@@ -39,7 +39,7 @@ def limit_caches(model, tokens, may_trade=False):
         plan = experts._rest
         size = tokens * plan.needs.per_token
         least = plan.least_experts if may_trade else plan.expert_bytes
-        changes = dict(room=plan.room - plan.cache_bytes + size, reserved_bytes=size, spared_bytes=0, streaming_bytes=0)
+        changes = dict(room=plan.room - plan.kv_bytes + size, reserved_bytes=size, spared_bytes=0, streaming_bytes=0)
         changes["room"] -= plan.streaming_bytes if plan.placement == "streamed" else 0
         model._runner.kv.clear()
         experts._rest_as(replace(plan, least_experts=least, **changes))

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlxmoe.decoders.recorded.recorder import ChooseHeads, Recording, RunExperts, RunMlp
 from mlxmoe.experts.manager import Experts
-from mlxmoe.experts.plan import CHUNK
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kernels.native.backend import NativeBackend
@@ -17,6 +16,7 @@ from mlxmoe.kernels.native.program import Frame, Program, Segment
 from mlxmoe.kernels.recording.steps import Step
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostCache, HostState, HostWindow
+from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.sparsity.native import NativeSparsity
 from mlxmoe.sparsity.plan import SparsityPlan
 

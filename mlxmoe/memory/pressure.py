@@ -4,8 +4,8 @@ import math
 import time
 
 from mlxmoe import machine
-from mlxmoe.experts.plan import SPARE_SHARE
 from mlxmoe.machine import PressureLevel
+from mlxmoe.memory.plan import SPARE_SHARE
 
 LOOK_EVERY = 0.25  # seconds
 CALM_FOR = 30.0  # seconds with room to spare before the cache grows back; it doubles each time that proves too soon

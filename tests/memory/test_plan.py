@@ -6,7 +6,8 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.experts.plan import Footprint, Memory, make_plan
+from mlxmoe.memory.footprint import Footprint
+from mlxmoe.memory.plan import Memory, make_plan
 from mlxmoe.options import LoadOptions
 from tests.support.running import refuses
 

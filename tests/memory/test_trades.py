@@ -98,13 +98,13 @@ def test_prefixes_go_when_the_system_is_short_of_memory(mac, olmoe):
 def test_a_second_model_counts_what_the_first_has_been_promised(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, max_position_embeddings=10**8)
     monkeypatch.setattr(machine, "memory_in_use", lambda: (0, 0))
-    monkeypatch.setattr("mlxmoe.experts.promises._promises", {})
+    monkeypatch.setattr("mlxmoe.memory.promises._promises", {})
     with mlxmoe.load(folder, memory="300MB") as first:
         alone = first.stats().context_limit
         with mlxmoe.load(folder, memory="300MB") as second:
             until(lambda: first.stats().context_limit < alone * 0.6)
             plans = [each._runner.plan for each in (first, second)]
-            assert sum(plan.fixed_bytes + plan.cache_bytes for plan in plans) <= 300e6
+            assert sum(plan.fixed_bytes + plan.kv_bytes for plan in plans) <= 300e6
         until(lambda: first.stats().context_limit == alone)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mlxmoe.errors import CapacityError, OptionError
+from mlxmoe.memory.chunks import CHUNK, CHUNK_SHARE, longer_chunk
+from mlxmoe.memory.footprint import Footprint
 from mlxmoe.options import LoadOptions
 from mlxmoe.sizes import format_size
 
@@ -19,56 +21,7 @@ LEAST_TOKENS = 256
 WORKABLE_SHARE = 1 / 8  # of the experts: they keep that much memory however long the context, or else half of the room
 TRADE_SHARE = 1 / 16  # of the experts' memory: they give this much more than is needed, so that trades are few
 
-CHUNK = 512  # tokens computed at once
-LONGEST_CHUNK = 4096
-CHUNK_SHARE = 1 / 8  # of a pool's size, for longer chunks: each chunk reads nearly every expert
-
-# On a GPU each chunk is as long as the memory that is free at that moment allows.
-GPU_CHUNKS = (64, 128, 256, *range(CHUNK, 8192 + 1, CHUNK))
-LONGEST_MAPPED_CHUNK = 2048  # a longer one gains little, and takes longer to cancel
-PIECES = (256, 128, GPU_CHUNKS[0])  # tokens in each call of the model, in the prefill of a reply that must repeat
-FREE_SHARE = 1 / 2  # of the room that the key/value caches have not yet taken
-LOAN_SHARE = 1 / 2  # of the pool
-
 CONTEXT_OPTION, MEMORY_OPTION = "the context option", "the memory option"
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """What a model needs, in bytes."""
-
-    shared: int
-    experts: int
-    smallest_cache: int  # one expert of each size
-    working: int  # activations of a CHUNK, recurrent state, temporary copies
-    kv_per_token: int
-    trained_context: int | None  # tokens
-    working_per_token: int = 0  # of a longer chunk
-    checkpoint: int = 0  # recurrent state and sliding windows
-    longest_chunk: int = CHUNK  # tokens
-    on_gpu: bool = False
-    freed_buffers: int = 0  # that MLX may keep, to use again
-    gathered: int = 0  # experts that a prefill copies out of a pool
-    read_buffer: int = 0  # of each reading thread
-    # What a prefill holds where attention is not one fused kernel: for each query and key, and for each key.
-    score_bytes: int = 0
-    expanded_key_bytes: int = 0
-    piece_scores: int = 0  # the most that a piece's scores may take, unless it is the shortest
-
-    def piece_size(self, position: int) -> int:
-        """The tokens in the piece that starts here. It depends on the model alone, and never on free memory."""
-        keys = position - position % PIECES[0] + PIECES[0]
-        return next((size for size in PIECES if self.score_bytes * size * keys <= self.piece_scores), PIECES[-1])
-
-    def attention_bytes(self, queries: int, keys: int, in_pieces: bool = False) -> int:
-        if in_pieces:  # the room to work has what longer pieces take
-            queries = min(queries, PIECES[-1])
-        return (self.score_bytes * queries + self.expanded_key_bytes) * keys
-
-    @property
-    def per_token(self) -> int:
-        """Of context: its keys and values, and its scores in the shortest chunk."""
-        return self.kv_per_token + self.attention_bytes(GPU_CHUNKS[0] if self.on_gpu else CHUNK, 1)
 
 
 @dataclass(frozen=True)
@@ -112,19 +65,19 @@ class Plan:
         return needs.shared + self.expert_bytes + self.lent_bytes + working
 
     @property
-    def cache_bytes(self) -> int:
+    def kv_bytes(self) -> int:
         """What running sequences and kept prefixes have, until the experts give way."""
         return self.room - self.expert_bytes - self.lent_bytes - self.withheld_bytes - self._extra_bytes
 
     @property
     def free_tokens(self) -> int:
-        return self.cache_bytes // max(1, self.needs.per_token)
+        return self.kv_bytes // max(1, self.needs.per_token)
 
     @property
     def kv_tokens(self) -> int:
         """All caches together, once the experts have given all that they may."""
         most = self.room - self.least_experts - self.streaming_bytes
-        return max(self.cache_bytes, most) // max(1, self.needs.per_token)
+        return max(self.kv_bytes, most) // max(1, self.needs.per_token)
 
     @cached_property
     def _context(self) -> tuple[int, str]:
@@ -164,46 +117,13 @@ class Plan:
         if tokens <= self.free_tokens or self.kv_tokens <= self.free_tokens:
             return self
         left = self.room - self.streaming_bytes - tokens * self.needs.per_token - int(self.expert_bytes * TRADE_SHARE)
-        chunk, chunk_bytes = _longer_chunk(self.needs, min(left * CHUNK_SHARE, left - self.least_experts))
+        chunk, chunk_bytes = longer_chunk(self.needs, min(left * CHUNK_SHARE, left - self.least_experts))
         experts = min(self.expert_bytes, max(self.least_experts, left - chunk_bytes))
         return replace(self, placement="streamed", expert_bytes=experts, chunk=chunk)
-
-    def pass_bytes(self, tokens: int, position: int, in_pieces: bool = False) -> int:
-        """What a pass that ends at `position` takes of the caches' room while it runs."""
-        activations = max(0, tokens - self.chunk) * self.needs.working_per_token
-        return max(0, activations + self.needs.attention_bytes(tokens, position, in_pieces) - self.lent_bytes)
 
     def in_tokens(self, nbytes: int) -> int:
         """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
         return nbytes // (self.needs.kv_per_token or self.needs.per_token or 1)
-
-    def next_chunk(self, position: int, kv_bytes: int, in_pieces: bool = False) -> int:
-        """The tokens that a prefill may compute at once after `position`, while open caches take `kv_bytes`."""
-        needs = self.needs
-        if not needs.on_gpu:
-            return self.chunk
-        free = self.cache_bytes - kv_bytes
-        room = FREE_SHARE * free + (self.chunk - CHUNK) * needs.working_per_token + self.lent_bytes
-
-        def fits(tokens: int) -> bool:
-            activations = max(0, tokens - CHUNK) * needs.working_per_token + tokens * needs.kv_per_token
-            is_allowed = tokens <= LONGEST_MAPPED_CHUNK or self.expert_bytes < needs.experts
-            return is_allowed and activations + needs.attention_bytes(tokens, position + tokens, in_pieces) <= room
-
-        return max(filter(fits, GPU_CHUNKS), default=GPU_CHUNKS[0])
-
-    def with_loan(self, position: int, kv_bytes: int, remaining: int, in_pieces: bool = False) -> "Plan":
-        """The plan in which the pool pays for longer chunks, if the rest of a prompt would then read less."""
-        loan = min(int(self.expert_bytes * LOAN_SHARE), self.expert_bytes - self.needs.smallest_cache)
-        if self.lent_bytes or self.placement != "streamed" or not self.needs.on_gpu:
-            return self
-        lent = replace(self, expert_bytes=self.expert_bytes - loan, lent_bytes=loan)
-
-        def reads(plan: Plan) -> int:
-            chunks = math.ceil(remaining / plan.next_chunk(position, kv_bytes, in_pieces))
-            return chunks * (plan.needs.experts - plan.expert_bytes)
-
-        return lent if reads(lent) + loan < reads(self) else self  # what it lends is read again afterwards
 
     def resized(self, size: int) -> "Plan":
         """With this much for the pool and its loan together. The loan keeps its share, as a prefill may be using it."""
@@ -247,7 +167,7 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         in_memory = needs.experts
     elif options.cache is None:
         wanted = min(POOL_SHARE * (system_room - reserved), room - reserved)
-        wanted = min(wanted, room - reserved - _longer_chunk(needs, wanted * CHUNK_SHARE)[1])
+        wanted = min(wanted, room - reserved - longer_chunk(needs, wanted * CHUNK_SHARE)[1])
         in_memory = min(needs.experts, max(needs.smallest_cache, int(wanted)))
     else:
         in_memory = min(needs.experts, options.cache)
@@ -255,7 +175,7 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         raise _does_not_fit(replace(needs, working=working), options, placement, in_memory, least, memory, is_capped)
 
     spare = min(in_memory * CHUNK_SHARE, room - in_memory - reserved) if in_memory < needs.experts else 0
-    chunk, chunk_bytes = _longer_chunk(needs, spare)
+    chunk, chunk_bytes = longer_chunk(needs, spare)
     reserved = min(reserved, room - in_memory - chunk_bytes)
     workable = max(needs.smallest_cache, min(int(needs.experts * WORKABLE_SHARE), (shared_room - streaming) // 2))
     may_trade = options.cache is None and options.experts != "mapped"
@@ -283,13 +203,6 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         experts_summary=where,
         warning=warning,
     )
-
-
-def _longer_chunk(needs: Footprint, spare: float) -> tuple[int, int]:
-    """The longest chunk that these bytes pay for, and what it takes of them."""
-    step = CHUNK * max(1, needs.working_per_token)
-    steps = max(0, min(int(spare // step), min(needs.longest_chunk, LONGEST_CHUNK) // CHUNK - 1))
-    return CHUNK * (1 + steps), steps * step
 
 
 def _limit(options: LoadOptions, memory: Memory, is_capped: bool) -> str:
