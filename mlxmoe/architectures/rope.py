@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 
 from mlxmoe.architectures.config_keys import Config, unsupported_setting
 from mlxmoe.architectures.frequencies import Frequencies, Parameters, frequencies, original_context, rope_type
@@ -106,7 +105,7 @@ def _theta_of(rope: nn.Module, settings: Config, class_reads_theta: bool) -> Any
 
 def _is_rope(module: nn.Module) -> bool:
     """The libraries' scaled kinds have no base class. All but dynamic NTK's hold their frequencies."""
-    return isinstance(module, nn.RoPE | DynamicNTKScalingRoPE) or hasattr(module, "_freqs")
+    return isinstance(module, nn.RoPE) or hasattr(module, "_freqs") or type(module).__name__ == "DynamicNTKScalingRoPE"
 
 
 def stated_scaling(settings: Config) -> Parameters:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import _transform_awq_weights
+from mlx_lm import utils
 
 from mlxmoe.architectures.corrections import is_offset_norm
 from mlxmoe.architectures.skeleton import expert_layers
@@ -51,7 +51,7 @@ def rename(
             if hasattr(model, "sanitize"):
                 weights = tracing_twin(model).sanitize(weights)
             if any(name.endswith(".qweight") for name in weights):
-                weights, _ = _transform_awq_weights(weights, config["quantization_config"])
+                weights, _ = utils._transform_awq_weights(weights, config["quantization_config"])
             return _stack_remaining_experts(_with_head_in_place(weights, model), expert_layers(model))
         except (KeyError, ValueError, IndexError, TypeError) as error:
             cause = f"the checkpoint lacks {error}" if isinstance(error, KeyError) else error

@@ -5,7 +5,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import mla
 
 from mlxmoe.decoders.tables import DiskTable
 from mlxmoe.kernels.recording.steps import Unrecordable
@@ -70,15 +69,16 @@ class Table(nn.Module):
         return tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(kept)], shape, purpose=self._read))
 
 
-_STAND_INS: dict[type, type[Linear]] = {nn.Linear: Linear, nn.Embedding: Embedding, mla.MultiLinear: MultiLinear}
-
-
 def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, DiskTable):
         return Table(tape, layer)
     original = getattr(layer, "replaces", type(layer))  # a back end's layer says which of MLX's it was
-    if original in _STAND_INS:
-        return _STAND_INS[original](tape, layer)
+    if original is nn.Linear:
+        return Linear(tape, layer)
+    if original is nn.Embedding:
+        return Embedding(tape, layer)
+    if original.__name__ == "MultiLinear":  # each library has its own, in a module that only some families need
+        return MultiLinear(tape, layer)
     if hasattr(layer, "to_quantized"):
         raise Unrecordable(f"its {type(layer).__name__} holds a matrix")
     return None

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models import bailing_hybrid, bailing_moe_linear, gated_delta, ssm
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxmoe.architectures.tree import find, put
@@ -124,15 +123,9 @@ class _Recorder:
                 twin.layers[number].feed_forward = partial(self._run_mlp, number)
 
     def _redirection(self) -> Redirection:
-        recurrent = Recurrence(self._tape)
         fast = SimpleNamespace(**vars(mx.fast) | {ATTENTION: lambda *given, **named: self._attend(*given, **named)})
-        stand_ins = {
-            id(mx): SimpleNamespace(**vars(mx) | {"fast": fast, "contiguous": lambda x: x}),
-            id(gated_delta.gated_delta_ops): recurrent.gated_delta,
-            id(ssm.ssm_update): recurrent.mamba,
-            id(bailing_hybrid.recurrent_gla): recurrent.linear_attention,
-            id(bailing_moe_linear.recurrent_gla): recurrent.linear_attention,
-        }
+        stand_ins = Recurrence(self._tape).stand_ins()
+        stand_ins[id(mx)] = SimpleNamespace(**vars(mx) | {"fast": fast, "contiguous": lambda x: x})
         return Redirection(stand_ins, lambda f: not REDIRECTED.isdisjoint(f.__code__.co_names), follows_calls=True)
 
     def _swap_layers(self, original: Any, twin: Any, is_skeleton: bool) -> None:

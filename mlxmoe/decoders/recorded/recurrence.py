@@ -1,11 +1,11 @@
 """Stand-ins for the states of convolutions and recurrent layers, and for the functions that advance them."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.ssm import compute_dt
 
 from mlxmoe.decoders.recorded.places import StatePlace
 from mlxmoe.kernels.encodings import Shape
@@ -14,6 +14,14 @@ from mlxmoe.kernels.recording.steps import STATE_COLUMNS, Steps, Unrecordable, V
 from mlxmoe.kernels.recording.tape import Special, Tape
 
 OWN_WAY = "it keeps a state of its own kind"
+_MAMBA = "mlx_lm.models.ssm"
+# The libraries' functions that advance a state: each one's module and name, and the method that stands in for it.
+FUNCTIONS = (
+    ("mlx_lm.models.gated_delta", "gated_delta_ops", "gated_delta"),
+    (_MAMBA, "ssm_update", "mamba"),
+    ("mlx_lm.models.bailing_hybrid", "recurrent_gla", "linear_attention"),
+    ("mlx_lm.models.bailing_moe_linear", "recurrent_gla", "linear_attention"),
+)
 
 
 class State(Special):
@@ -65,6 +73,15 @@ class Recurrence:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
 
+    def stand_ins(self) -> dict[int, Any]:
+        """The methods, by the `id` of what they replace. A family that needs a module has imported it already."""
+        found = {}
+        for module, name, method in FUNCTIONS:
+            function = getattr(sys.modules.get(module), name, None)
+            if function is not None:
+                found[id(function)] = getattr(self, method)
+        return found
+
     def gated_delta(
         self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: Any = None, mask: Any = None
     ) -> tuple[mx.array, mx.array]:
@@ -84,7 +101,7 @@ class Recurrence:
         mask: Any = None,
         lengths: Any = None,
     ) -> tuple[mx.array, mx.array]:
-        dt = compute_dt(dt, dt_bias, time_step_limit)
+        dt = sys.modules[_MAMBA].compute_dt(dt, dt_bias, time_step_limit)
         y, state = self._recur([C, B, dt[..., None] * x, mx.exp(-mx.exp(A_log) * dt)], state, mask)
         return y + x * D[:, None], state
 

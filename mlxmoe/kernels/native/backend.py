@@ -3,7 +3,6 @@
 from weakref import WeakKeyDictionary
 
 import mlx.nn as nn
-from mlx_lm.models.mla import MultiLinear
 
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
@@ -27,7 +26,8 @@ class NativeBackend:
             return layers.Linear(self.cpu, weights, self._context, self._dtype, is_head)
         if type(original) is nn.Embedding:
             return layers.Embedding(self.cpu, weights, self._context, self._dtype, is_head=True)
-        if type(original) is MultiLinear or weights.encoding.block:  # MLX cannot multiply blocks
+        # Each library has a class of this name, in a module that only some families need. MLX cannot multiply blocks.
+        if type(original).__name__ == "MultiLinear" or weights.encoding.block:
             return layers.MultiLinear(self.cpu, weights)
         return fill_layer(original, weights, self._dtype)
 

@@ -7,7 +7,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models import mla
 
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.exl3 import Exl3
@@ -62,8 +61,6 @@ class Embedding(Linear):
 
 class MultiLinear(nn.Module):
     """Latent attention's matrix for each head. It takes x [..., heads or 1, tokens, channels]."""
-
-    replaces = mla.MultiLinear
 
     def __init__(self, cpu: Processor, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
