@@ -84,7 +84,7 @@ def apply_rope_settings(model: nn.Module, settings: Config) -> None:
         _Found(number, path, module)
         for number, layer in enumerate(layers)
         for path, module in layer.named_modules()
-        if _is_rope(module)
+        if is_rope(module)
     ]
     scaled_layers = _scaled_layers(settings, family, ropes)
     knows_theta = not names_read(model).isdisjoint(("rope_theta", "rotary_emb_base"))
@@ -103,7 +103,7 @@ def _theta_of(rope: nn.Module, settings: Config, class_reads_theta: bool) -> Any
     return settings.get("rope_theta") or DEFAULT_THETA
 
 
-def _is_rope(module: nn.Module) -> bool:
+def is_rope(module: nn.Module) -> bool:
     """The libraries' scaled kinds have no base class. All but dynamic NTK's hold their frequencies."""
     return isinstance(module, nn.RoPE) or hasattr(module, "_freqs") or type(module).__name__ == "DynamicNTKScalingRoPE"
 

@@ -5,17 +5,20 @@ run in lockstep, and meet at each expert layer.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxmoe.decoders.expert_layer import Call, in_lockstep
+from mlxmoe.decoders.interface import Inputs, Outputs
 from mlxmoe.decoders.pieces import Piece
+from mlxmoe.decoders.taps import NO_ENDS, Ends, TappedCall, Taps
+from mlxmoe.errors import OptionError
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import batched, state_shapes
 from mlxmoe.kv.cache import Cache
@@ -24,10 +27,19 @@ from mlxmoe.memory.footprint import Footprint
 from mlxmoe.progress import Progress, Report
 
 
+class _Part(NamedTuple):
+    """What one call of the model takes: a piece of one sequence, or the single tokens of several."""
+
+    sequences: list[int]
+    start: int
+    end: int
+
+
 class LibraryDecoder:
     def __init__(
         self,
         model: Any,
+        ends: Ends | None,
         context: ForwardContext,
         needs: Footprint,
         by_token: bool,
@@ -36,6 +48,7 @@ class LibraryDecoder:
     ) -> None:
         """With `by_token`, every token is computed as in decoding, so that no kind of pass changes a bit."""
         self._model = model
+        self._taps = Taps(model, ends)
         self._context = context
         self._needs = needs
         self._by_token = by_token
@@ -56,29 +69,40 @@ class LibraryDecoder:
             return self._model(mx.array(tokens[0])[None], cache=caches[0].layers)[0]  # type: ignore[no-any-return]
         groups = self._groups(tokens, caches)
         if len(groups) == 1 and len(tokens) > 1:
-            rows = mx.concatenate([mx.array(own, mx.uint32) for own in tokens])[:, None]
-            with batched([cache.layers for cache in caches]) as layers:
-                return self._model(rows, cache=layers)[:, 0]  # type: ignore[no-any-return]
-        calls: list[Call] = []
-        owners: list[list[int]] = []  # the sequences that each call's rows are of
-        for group in groups:
-            own_calls = self._calls([tokens[number] for number in group], [caches[number] for number in group])
-            calls += own_calls
-            owners += [group] * len(own_calls)
-        logits: list[list[mx.array]] = [[] for _ in tokens]
-        for group, result in zip(owners, in_lockstep(calls, self._context), strict=True):
-            for number, rows in zip(group, mx.split(result, len(group)), strict=True):
-                logits[number].append(rows)
-        return mx.concatenate([rows for own in logits for rows in own])
+            return _decode_rows(self._model, tokens, caches)
+        parts = self._parts(groups, tokens, caches)
+        calls = [self._call(self._model, part, tokens, caches) for part in parts]
+        return _in_order(parts, in_lockstep(calls, self._context))
 
-    def _calls(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> list[Call]:
-        if len(caches) > 1:
-            return [_Rows(self, tokens, caches)]
-        cache = caches[0]
-        spans = pairwise(self._cuts(cache, len(tokens[0])))
-        return [
-            Piece(self._model, self._context, cache, len(cache) + start, tokens[0][start:end]) for start, end in spans
-        ]
+    def forward(self, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs]) -> Outputs:
+        self._taps.check(tokens, inputs)
+        apart = [number for number, own in enumerate(inputs) if any(each is not None for each in own)]
+        parts = self._parts(self._groups(tokens, caches, apart), tokens, caches)
+        models = [TappedCall(self._model, inputs[part.sequences[0]].between(part.start, part.end)) for part in parts]
+        calls = [self._call(model, part, tokens, caches) for model, part in zip(models, parts, strict=True)]
+        with self._taps.attached():
+            logits = in_lockstep(calls, self._context)
+        hidden = []
+        for model in models:
+            if model.embedded is None or model.hidden is None:
+                raise OptionError(NO_ENDS)
+            hidden.append(model.hidden.reshape(-1, model.hidden.shape[-1]))
+        return Outputs(_in_order(parts, logits), _in_order(parts, hidden))
+
+    def _parts(self, groups: list[list[int]], tokens: Sequence[Any], caches: Sequence[Cache]) -> list[_Part]:
+        parts = []
+        for group in groups:
+            cuts = self._cuts(caches[group[0]], len(tokens[group[0]]))
+            parts += [_Part(group, start, end) for start, end in pairwise(cuts)]
+        return parts
+
+    def _call(self, model: Any, part: _Part, tokens: Sequence[Any], caches: Sequence[Cache]) -> Call:
+        own_tokens = [tokens[number] for number in part.sequences]
+        own_caches = [caches[number] for number in part.sequences]
+        if len(own_caches) > 1:
+            return _Rows(_decode_rows, model, own_tokens, own_caches)
+        cache = own_caches[0]
+        return Piece(model, self._context, cache, len(cache) + part.start, own_tokens[0][part.start : part.end])
 
     def _cuts(self, cache: Cache, count: int) -> Sequence[int]:
         """The bounds of the pieces for a cache's next tokens, from 0 to `count`."""
@@ -95,7 +119,8 @@ class LibraryDecoder:
             cuts.update(position - len(cache) for position in cache.recording.positions)
         return sorted(cuts)
 
-    def _groups(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> list[list[int]]:
+    def _groups(self, tokens: Sequence[Any], caches: Sequence[Cache], apart: Collection[int] = ()) -> list[list[int]]:
+        """The numbers of the sequences that can be rows of one call. Those that are `apart` share none."""
         if self._unbatchable_reason and len(tokens) > 1 and not self._has_warned:
             self._has_warned = True
             reason = self._unbatchable_reason
@@ -104,7 +129,8 @@ class LibraryDecoder:
         groups: defaultdict[Hashable, list[int]] = defaultdict(list)
         for number, (own, cache) in enumerate(zip(tokens, caches, strict=True)):
             is_piece = len(own) > 1 or (cache.must_repeat and not self._context.is_decoding)
-            groups[number if self._unbatchable_reason or is_piece else state_shapes(cache.layers)].append(number)
+            is_alone = self._unbatchable_reason or is_piece or number in apart
+            groups[number if is_alone else state_shapes(cache.layers)].append(number)
         return list(groups.values())
 
 
@@ -113,3 +139,18 @@ class _Rows(partial[mx.array]):
 
     def turn(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def _decode_rows(model: Any, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
+    rows = mx.concatenate([mx.array(own, mx.uint32) for own in tokens])[:, None]
+    with batched([cache.layers for cache in caches]) as layers:
+        return model(rows, cache=layers)[:, 0]  # type: ignore[no-any-return]
+
+
+def _in_order(parts: Sequence[_Part], results: Sequence[mx.array]) -> mx.array:
+    """The rows of all the parts' results, by sequence and then by token."""
+    rows: defaultdict[int, list[mx.array]] = defaultdict(list)
+    for part, result in zip(parts, results, strict=True):
+        for number, own in zip(part.sequences, mx.split(result, len(part.sequences)), strict=True):
+            rows[number].append(own)
+    return mx.concatenate([own for number in sorted(rows) for own in rows[number]])

@@ -1,13 +1,13 @@
 """Runs a model with LongRoPE, whose short and long sequences have different frequencies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 
 from mlxmoe.architectures.rope import LengthSwitch
-from mlxmoe.decoders.interface import Decoder
+from mlxmoe.decoders.interface import Decoder, Inputs, Outputs
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.cache import Cache
 
@@ -28,13 +28,39 @@ class LongRopeDecoder:
 
     def __call__(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
         logits: dict[int, mx.array] = {}  # by sequence
+        for decoder, group in self._groups(caches):
+            rows = decoder(_picked(tokens, group), _picked(caches, group))
+            if self._context.wants_logits:
+                logits |= _by_sequence(rows, tokens, group)
+        return _joined(logits)
+
+    def forward(self, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs]) -> Outputs:
+        logits: dict[int, mx.array] = {}
+        hidden: dict[int, mx.array] = {}
+        for decoder, group in self._groups(caches):
+            outputs = decoder.forward(_picked(tokens, group), _picked(caches, group), _picked(inputs, group))
+            hidden |= _by_sequence(outputs.hidden, tokens, group)
+            if self._context.wants_logits:
+                logits |= _by_sequence(outputs.logits, tokens, group)
+        return Outputs(_joined(logits), _joined(hidden))
+
+    def _groups(self, caches: Sequence[Cache]) -> Iterator[tuple[Decoder, list[int]]]:
+        """Each decoder that is needed, with the numbers of its sequences. The frequencies are set for its turn."""
         for is_long, decoder in self._decoders.items():
             group = [number for number, cache in enumerate(caches) if cache.tree.is_long == is_long]
-            if not group:
-                continue
-            self._switch.is_long = is_long
-            rows = decoder([tokens[number] for number in group], [caches[number] for number in group])
-            if self._context.wants_logits:
-                ends = list(accumulate(len(tokens[number]) for number in group))
-                logits.update(zip(group, mx.split(rows, ends[:-1]), strict=True))
-        return mx.concatenate([logits[number] for number in sorted(logits)]) if logits else mx.array([])
+            if group:
+                self._switch.is_long = is_long
+                yield decoder, group
+
+
+def _picked(values: Sequence[Any], group: list[int]) -> list[Any]:
+    return [values[number] for number in group]
+
+
+def _by_sequence(rows: mx.array, tokens: Sequence[Any], group: list[int]) -> dict[int, mx.array]:
+    ends = list(accumulate(len(tokens[number]) for number in group))
+    return dict(zip(group, mx.split(rows, ends[:-1]), strict=True))
+
+
+def _joined(rows: dict[int, mx.array]) -> mx.array:
+    return mx.concatenate([rows[number] for number in sorted(rows)]) if rows else mx.array([])

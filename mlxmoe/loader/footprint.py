@@ -15,6 +15,7 @@ from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.recorded.recorder import recorded_sizes
+from mlxmoe.decoders.taps import Ends, find_ends
 from mlxmoe.errors import CheckpointError, OptionError
 from mlxmoe.experts.layers import Layer, expert_matrices
 from mlxmoe.experts.pool import smallest_budget
@@ -45,6 +46,7 @@ class ModelProfile:
     """What only running the architecture shows."""
 
     vocabulary: int
+    ends: Ends | None
     experts_per_token: dict[str, int]  # by expert layer
     kv_per_token: int
     fixed_state: int  # bytes of recurrent state and sliding windows
@@ -113,6 +115,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     switch = length_switch(model)
     return ModelProfile(
         vocabulary=logits.shape[-1],
+        ends=find_ends(model),
         experts_per_token=experts_per_token,
         kv_per_token=per_token + decoded,
         fixed_state=fixed,

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from mlxmoe.decoders.interface import Decoder
 from mlxmoe.decoders.library import LibraryDecoder
 from mlxmoe.decoders.long_rope import LongRopeDecoder
 from mlxmoe.decoders.recorded.recorder import record
+from mlxmoe.decoders.taps import Taps
 from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
@@ -138,14 +140,19 @@ class LoadedModel:
             blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
             manager.on_store_change = blocks.forget
         by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
-        return LibraryDecoder(model, self.context, load_plan.needs, by_token, profile.unbatchable_reason, report)
+        return LibraryDecoder(
+            model, profile.ends, self.context, load_plan.needs, by_token, profile.unbatchable_reason, report
+        )
 
     def _record(self, model: Any, checkpoint: Checkpoint, load_plan: LoadPlan) -> Decoder:
         from mlxmoe.decoders.recorded.decoder import RecordedDecoder  # which needs the native kernels
 
-        recording = record(model, list(checkpoint.expert_layers), self.options.kv_bits, load_plan.sparsity)
+        ends = load_plan.profile.ends
+        sparsity = load_plan.sparsity
+        recorder = partial(record, model, list(checkpoint.expert_layers), self.options.kv_bits, sparsity, False, ends)
+        taps = Taps(model, ends)
         dtype = self.options.dtype
-        return RecordedDecoder(recording, model, self.backend, self.experts, dtype, self.context, load_plan.sparsity)
+        return RecordedDecoder(recorder, model, taps, self.backend, self.experts, dtype, self.context, sparsity)
 
     def _may_compile(self) -> bool:
         return self.options.compile and self.context.is_decoding

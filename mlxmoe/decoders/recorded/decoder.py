@@ -1,19 +1,23 @@
 """A pass through a recorded model, for any sequences with any number of tokens each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxmoe.decoders.interface import Inputs, Outputs
 from mlxmoe.decoders.recorded.recorder import ChooseHeads, Recording, RunExperts, RunMlp
+from mlxmoe.decoders.taps import NO_ENDS, Taps
+from mlxmoe.errors import OptionError
 from mlxmoe.experts.manager import Experts
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import Backend, ForwardContext
 from mlxmoe.kernels.native.backend import NativeBackend
 from mlxmoe.kernels.native.bridge import floats
 from mlxmoe.kernels.native.program import Frame, Program, Segment
-from mlxmoe.kernels.recording.steps import Step
+from mlxmoe.kernels.recording.steps import Step, Steps
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostCache, HostState, HostWindow
 from mlxmoe.memory.chunks import CHUNK
@@ -24,34 +28,48 @@ ATTENTION_WORK = 1 << 19  # queries times keys in one call, between which a pref
 LEAST_QUERIES = 16
 
 
+class _Replay:
+    """A recording as the kernels run it, with the steps at which Python takes over."""
+
+    def __init__(self, recording: Recording) -> None:
+        steps = list(enumerate(recording.steps.steps))
+        self.recording = replace(recording, steps=Steps())  # the program has its own copy of their constants
+        self.program = Program(recording.steps, recording.layout)
+        self.pauses = [(number, step) for number, step in steps if step.kind == "pause"]
+        self.stops = [(number, step) for number, step in steps if step.kind in ("pause", "attend")]
+        self.cache_end = recording.cache_end
+        self.logits_end = len(steps)
+        ends = self.cache_end, recording.hidden_end, self.logits_end
+        self.widths = {end: recording.layout.width(end) for end in ends}
+
+
 class RecordedDecoder:
     def __init__(
         self,
-        recording: Recording,
+        record: Callable[[tuple[int, ...] | None], Recording],
         model: Any,
+        taps: Taps,
         backend: Backend,
         experts: Experts,
         dtype: str | None,
         context: ForwardContext,
         sparsity: SparsityPlan | None,
     ) -> None:
+        """`record` takes None, or the `axis_of_pair` of the positions that passes will be given."""
         assert isinstance(backend, NativeBackend)
-        self._cpu, self._experts, self._context = backend.cpu, experts, context
+        self._record = None if sparsity else record  # which would keep a second copy of the routers
+        self._taps = taps
+        self._cpu = backend.cpu
+        self._experts = experts
+        self._context = context
         self._dtype = dtype or "float16"  # of the keys and values; activations are always float32
-        self._program = Program(recording.steps, recording.layout)
         if sparsity:  # or else no pause asks for it
             self._sparsity = NativeSparsity(sparsity, model, backend.cpu)
-        self._token, self._position, self._logits = recording.token, recording.position, recording.logits
-        steps, self._shapes, self._state_size = (
-            recording.steps.steps,
-            recording.steps.cached,
-            recording.steps.state_size,
-        )
-        # These two are by whether logits are wanted.
-        self._ends = recording.cache_end, len(steps)
-        self._widths = [recording.layout.width(end) for end in self._ends]
-        self._pauses = [(number, step) for number, step in enumerate(steps) if step.kind == "pause"]
-        self._stops = [(number, step) for number, step in enumerate(steps) if step.kind in ("pause", "attend")]
+        recording = record(None)
+        self._replay = _Replay(recording)
+        self._positioned: dict[tuple[int, ...], _Replay] = {}  # by `axis_of_pair`, each recorded when first needed
+        self._shapes = recording.steps.cached
+        self._state_size = recording.steps.state_size
         # Arrays with the same window share a cache.
         self._windows = list(dict.fromkeys(recording.windows))
         self._owners = [self._windows.index(window) for window in recording.windows]
@@ -69,39 +87,93 @@ class RecordedDecoder:
         return cache.can_drop_last
 
     def __call__(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
-        layers = [cache.layers for cache in caches]
-        wants_logits, counts = self._context.wants_logits, list(map(len, tokens))
-        segments = [
-            segment for own, count in zip(layers, counts, strict=True) for segment in self._segments(own, count)
-        ]
-        frame = Frame(self._cpu, self._program, segments, self._widths[wants_logits], self._dtype)
-        positions = [np.arange(own[0].offset, own[0].offset + count) for own, count in zip(layers, counts, strict=True)]
-        frame[self._token][:, 0], frame[self._position][:, 0] = np.concatenate(tokens), np.concatenate(positions)
-        self._run(frame, self._ends[wants_logits])
-        for own, count in zip(layers, counts, strict=True):
-            for cache in own:
-                cache.offset += count
-        return mx.array(frame[self._logits] if wants_logits else [])
+        replay = self._replay
+        end = replay.logits_end if self._context.wants_logits else replay.cache_end
+        frame = self._frame(replay, tokens, caches, end)
+        self._run(replay, frame, caches, 0, end)
+        return self._finish(replay, frame, tokens, caches)
+
+    def forward(self, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs]) -> Outputs:
+        self._taps.check(tokens, inputs)
+        replay = self._replay_for(inputs)
+        recording = replay.recording
+        if not (recording.embedded and recording.hidden):
+            raise OptionError(NO_ENDS)
+        end = replay.logits_end if self._context.wants_logits else recording.hidden_end
+        frame = self._frame(replay, tokens, caches, end)
+        if recording.rope_positions:
+            frame[recording.rope_positions][:] = frame[recording.position]
+        rows = _rows_of(tokens)
+        for own_rows, own in zip(rows, inputs, strict=True):
+            if recording.rope_positions and own.positions is not None:
+                frame[recording.rope_positions][own_rows] = np.asarray(own.positions.values).T
+        self._run(replay, frame, caches, 0, recording.embedded_end)
+        for own_rows, own in zip(rows, inputs, strict=True):
+            if own.embeddings is not None:
+                frame[recording.embedded][own_rows] = floats(own.embeddings)
+        self._run(replay, frame, caches, recording.embedded_end, end)
+        return Outputs(self._finish(replay, frame, tokens, caches), mx.array(frame[recording.hidden]))
+
+    def _replay_for(self, inputs: Sequence[Inputs]) -> _Replay:
+        layouts = {own.positions.axis_of_pair for own in inputs if own.positions is not None}
+        if not layouts:
+            return self._replay
+        if len(layouts) > 1:
+            raise OptionError("The positions of one pass must all have the same axes.")
+        if self._record is None:
+            raise OptionError("A model that has `routers` cannot be given positions.")
+        (axis_of_pair,) = layouts
+        if axis_of_pair not in self._positioned:
+            self._positioned[axis_of_pair] = _Replay(self._record(axis_of_pair))
+        return self._positioned[axis_of_pair]
+
+    def _frame(self, replay: _Replay, tokens: Sequence[Any], caches: Sequence[Cache], end: int) -> Frame:
+        """The memory for the steps before `end`, with the tokens and their positions in it."""
+        segments = []
+        positions = []
+        for own, cache in zip(tokens, caches, strict=True):
+            segments += self._segments(cache.layers, len(own))
+            offset = cache.layers[0].offset
+            positions.append(np.arange(offset, offset + len(own)))
+        frame = Frame(self._cpu, replay.program, segments, replay.widths[end], self._dtype)
+        frame[replay.recording.token][:, 0] = np.concatenate(tokens)
+        frame[replay.recording.position][:, 0] = np.concatenate(positions)
+        return frame
+
+    def _finish(self, replay: _Replay, frame: Frame, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
+        """Count the tokens as held, and return their logits if they are wanted."""
+        for own, cache in zip(tokens, caches, strict=True):
+            for layer in cache.layers:
+                layer.offset += len(own)
+        return mx.array(frame[replay.recording.logits] if self._context.wants_logits else [])
 
     def _segments(self, caches: list[Any], count: int) -> list[Segment]:
-        """One, unless a recurrent state is wanted on the way."""
+        """A sequence's tokens as one segment, or as several if a recurrent state is wanted on the way."""
         for cache in caches:
             cache.make_room(count)
-        offset, state = caches[0].offset, caches[-1] if self._state_size else None
+        offset = caches[0].offset
+        state = caches[-1] if self._state_size else None
         source = last = state and state.values
-        segments, done = [], 0
+        segments = []
+        done = 0
         for position, target in (*sorted(state.noted.items() if state else ()), (offset + count, last)):
             cached = [(caches[owner].layers[index], caches[owner].held + done) for owner, index in self._places]
             segments.append(Segment(position - offset - done, cached, source, target))
-            source, done = target, position - offset
+            source = target
+            done = position - offset
         return segments
 
-    def _run(self, frame: Frame, end: int) -> None:
-        context, done, groups = self._context, 0, None
-        longest = 0 if frame.rows <= LEAST_QUERIES else int(frame[self._position].max()) + 1
-        for number, step in self._stops if longest else self._pauses:
+    def _run(self, replay: _Replay, frame: Frame, caches: Sequence[Cache], first: int, end: int) -> None:
+        """Run the steps from `first` up to `end`."""
+        context = self._context
+        done = first
+        groups = None
+        longest = 0 if frame.rows <= LEAST_QUERIES else max(map(len, caches)) + frame.rows  # keys, at most
+        for number, step in replay.stops if longest else replay.pauses:
             if number >= end:
                 break
+            if number < first:
+                continue
             context.check()
             purpose = step.purpose
             if type(purpose) is RunExperts:
@@ -124,8 +196,10 @@ class RecordedDecoder:
         frame.run(done, end, groups)
 
     def _run_experts(self, frame: Frame, step: Step, predicts: bool) -> None:
-        x, chosen, y = frame[step.buffers[0]], frame[step.buffers[1]].astype(np.int32), frame[step.buffers[-1]]
+        x = frame[step.buffers[0]]
+        chosen = frame[step.buffers[1]].astype(np.int32)
         predicted = frame[step.buffers[2]].astype(np.int32) if predicts else None
+        y = frame[step.buffers[-1]]
         self._experts.fill(step.purpose.layer, x, chosen, predicted, y.reshape(*chosen.shape, -1))
 
     def _choose_groups(self, frame: Frame, step: Step) -> HostArray | None:
@@ -141,3 +215,9 @@ class RecordedDecoder:
         for first in range(0, frame.rows, size):
             self._context.check()
             frame.run(number, number + 1, groups, (first, min(first + size, frame.rows)))
+
+
+def _rows_of(tokens: Sequence[Any]) -> list[slice]:
+    """Each sequence's rows of a frame."""
+    ends = np.cumsum([len(own) for own in tokens]).tolist()
+    return [slice(end - len(own), end) for own, end in zip(tokens, ends, strict=True)]

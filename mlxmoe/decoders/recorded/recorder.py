@@ -1,6 +1,7 @@
 """Passes one token through a twin of the model, whose matrices, experts and caches are stand-ins."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -13,11 +14,13 @@ from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.decoders.expert_layer import ExpertLayer
+from mlxmoe.decoders.interface import Inputs, Positions
 from mlxmoe.decoders.recorded import attention, recurrence
 from mlxmoe.decoders.recorded.attention import Attention, RecordedCache
 from mlxmoe.decoders.recorded.layers import stand_in_for
 from mlxmoe.decoders.recorded.places import StatePlace
 from mlxmoe.decoders.recorded.recurrence import Advanced, Recurrence, State
+from mlxmoe.decoders.taps import Ends, TappedCall, Taps
 from mlxmoe.experts.prediction import Predictor
 from mlxmoe.kernels.recording.layout import BufferLayout
 from mlxmoe.kernels.recording.steps import Buffer, Steps, Unrecordable, Value, fresh
@@ -60,6 +63,12 @@ class Recording:
     position: Buffer
     logits: Buffer
     windows: Sequence[int | None]  # for each cached array, how many tokens it must keep, if not all
+    # These are there only if the model's `ends` were given. Each `_end` is the number of steps that give the buffer.
+    embedded: Buffer | None = None  # the token table's rows, which a pass may replace
+    embedded_end: int = 0
+    hidden: Buffer | None = None  # the output matrix's input
+    hidden_end: int = 0
+    rope_positions: Buffer | None = None  # one for each axis, if it was recorded with an `axis_of_pair`
 
     @property
     def cache_end(self) -> int:
@@ -74,9 +83,11 @@ def record(
     kv_bits: int | None,
     sparsity: SparsityPlan | None = None,
     is_skeleton: bool = False,
+    ends: Ends | None = None,
+    axis_of_pair: tuple[int, ...] | None = None,
 ) -> Recording:
     """Raises `Unrecordable` if the family needs more than a program can do. A skeleton shows that, and the sizes."""
-    return _Recorder(model, expert_paths, kv_bits or 0, sparsity, is_skeleton).record()
+    return _Recorder(model, expert_paths, kv_bits or 0, sparsity, is_skeleton).record(ends, axis_of_pair)
 
 
 class Sizes(NamedTuple):
@@ -146,26 +157,48 @@ class _Recorder:
             else:
                 twin[key] = tree_map(settled, child)
 
-    def record(self) -> Recording:
+    def record(self, ends: Ends | None, axis_of_pair: tuple[int, ...] | None) -> Recording:
         tape, steps = self._tape, self._tape.steps
-        tape.record(self._trace)
+        rope_positions = None if axis_of_pair is None else fresh((max(axis_of_pair, default=0) + 1, 1))
+        kept_ends: list[int] = []
+
+        def trace() -> None:
+            inputs = Inputs()
+            if rope_positions:
+                values = tape.promise(rope_positions.shape, lambda: rope_positions, mx.int32)
+                inputs = Inputs(positions=Positions(values, axis_of_pair or ()))
+            call = TappedCall(self._model, inputs)
+            self._trace(call)
+            if call.embedded is not None and call.hidden is not None:
+                kept_ends.extend([tape.keep(call.embedded), tape.keep(call.hidden)])
+
+        with Taps(self._model, ends).attached() if ends else nullcontext():
+            tape.record(trace)
         if not all(cache.arrays for cache in self._caches if cache.keys_and_values):
             raise Unrecordable(attention.OWN_WAY)
+        embedded = steps.whole(tape.value(kept_ends[0])) if kept_ends else None
+        embedded_end = len(steps.steps)
         for effect in self._effects:
             effect()
+        hidden = steps.whole(tape.value(kept_ends[1])) if kept_ends else None
+        hidden_end = len(steps.steps)
         token, position, logits = map(steps.whole, (self._token, self._position, tape.value(self._logits)))
         if any(tape.anything(after) != Advanced(state) or state.uses != 1 for state, after in self._states):
             raise Unrecordable(recurrence.OWN_WAY)
-        layout = BufferLayout(steps.steps, [token, position], [logits])
-        return Recording(steps, layout, token, position, logits, self._attention.windows)
+        rope = rope_positions.buffer if rope_positions else None
+        layout = BufferLayout(steps.steps, [token, position, *filter(None, [rope])], [logits, *filter(None, [hidden])])
+        windows = self._attention.windows
+        return Recording(
+            steps, layout, token, position, logits, windows, embedded, embedded_end, hidden, hidden_end, rope
+        )
 
-    def _trace(self) -> None:
+    def _trace(self, model: TappedCall) -> None:
         tape, caches = self._tape, self._make_caches()
         token, position = (tape.promise(x.shape, partial(Value, *x), mx.int32) for x in (self._token, self._position))
         self._leaf_numbers = {id(leaf): number for number, leaf in enumerate(leaves(caches))}
         holders = _holders_in(caches)
         if holders:  # a first pass shows the shapes of their states
-            self._model(mx.array(token), cache=[self._stand_in(cache, position) for cache in caches])
+            model(mx.array(token), cache=[self._stand_in(cache, position) for cache in caches])
             for each in (self._effects, self._caches, self._attention.windows, tape.steps.cached):
                 each.clear()
         before = {}
@@ -177,7 +210,7 @@ class _Recorder:
                     place = StatePlace(self._leaf_numbers[id(holder)], index)
                     before[holder, index] = state = State(tape.steps, array.shape, place)
                     holder[index] = tape.promise(array.shape, partial(lambda x: x, state))
-        self._logits = tape.keep(self._model(token, cache=[self._stand_in(cache, position) for cache in caches]))
+        self._logits = tape.keep(model(token, cache=[self._stand_in(cache, position) for cache in caches]))
         self._states = [(state, tape.keep(holder[index])) for (holder, index), state in before.items()]
 
     def _stand_in(self, cache: Any, position: mx.array) -> Any:
