@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from mlxmoe.errors import ContextError, Error
 
 if TYPE_CHECKING:
-    from mlxmoe.api import batch_generate, describe, generate, load, load_tokenizer, stream_generate
+    from mlxmoe.api import astream_generate, batch_generate, describe, generate, load, load_tokenizer, stream_generate
     from mlxmoe.bench.recommendations import Recommendation, recommend
     from mlxmoe.files import decode_text
     from mlxmoe.hub.library import LocalModel, list_models
@@ -40,6 +40,7 @@ __all__ = [
     "Progress",
     "Recommendation",
     "Stats",
+    "astream_generate",
     "batch_generate",
     "check_options",
     "decode_text",

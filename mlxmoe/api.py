@@ -1,7 +1,9 @@
 """The public functions. docs/api.md describes their options."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import aclosing, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -13,10 +15,11 @@ from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.follower import Follower
 from mlxmoe.distributed.launch import join, rank_count
 from mlxmoe.distributed.worker import follow
-from mlxmoe.engine.client import Client
-from mlxmoe.engine.engine import Request
+from mlxmoe.engine.processors import evaluate_captured
 from mlxmoe.engine.thread import run_apart
-from mlxmoe.errors import Error, OptionError
+from mlxmoe.errors import ClosedError, Error, OptionError
+from mlxmoe.generation.client import Client
+from mlxmoe.generation.reply import PreparedRequest as PreparedRequest
 from mlxmoe.hub.source import Source, open_tokenizer, peek
 from mlxmoe.loader import description
 from mlxmoe.loader.description import Description
@@ -27,6 +30,7 @@ from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.prompts import PromptLike
 
 Entries = Iterable[PromptLike | Mapping[str, Any]]
+QUIET_STAGES = ("load", "note")  # of a load, which a terminal is not shown
 
 
 def load(source: Source, **options: Any) -> Model:
@@ -39,7 +43,7 @@ def load(source: Source, **options: Any) -> Model:
     checked = LoadOptions.from_keywords(options)
     if isinstance(link := join(), Follower):
         follow(link, source, options)
-    with TerminalReport(quiet_stages=("load", "note")) as terminal:
+    with TerminalReport(quiet_stages=QUIET_STAGES) as terminal:
         return Model(source, checked, terminal if checked.on_progress is None else checked.on_progress)
 
 
@@ -64,17 +68,90 @@ def stream_generate(model: Model | Source, prompt: PromptLike, **options: Any) -
     checked = GenerationOptions.from_keywords(options)
     if not isinstance(model, Model):
         return _load_and_stream(model, prompt, options)
-    return _stream(model, client_of(model).request(prompt, checked))
+    return _stream(model, client_of(model).prepare(prompt, checked))
 
 
-def _stream(model: Model, request: Request) -> Iterator[Chunk]:
-    """As a generator it holds the model, which keeps that from being dropped, and so closed."""
+def _stream(model: Model, request: PreparedRequest) -> Iterator[Chunk]:
+    """The reply's chunks. This generator holds the model, which would be closed if it were dropped."""
     yield from client_of(model).stream(request)
 
 
 def _load_and_stream(source: Source, prompt: PromptLike, options: dict[str, Any]) -> Iterator[Chunk]:
     with load(source) as model:
         yield from stream_generate(model, prompt, **options)
+
+
+def astream_generate(
+    model: Model | Source, prompt: PromptLike | PreparedRequest, **options: Any
+) -> AsyncGenerator[Chunk, None]:
+    """`stream_generate` for asyncio. Cancelling the task that reads it stops the work, and so does `aclose`.
+
+    The options are checked now. The prompt is checked at the first iteration, away from the event loop.
+    """
+    checked = GenerationOptions.from_keywords(options)
+    if isinstance(prompt, PreparedRequest):
+        if options or not isinstance(model, Model):
+            raise OptionError("A prepared request takes the model that prepared it, and no more options.")
+        return _astream(model, prompt, prompt.options)
+    evaluate_captured(checked.logits_processors)  # another thread could not
+    if not isinstance(model, Model):
+        return _load_and_astream(model, _as_list(prompt), checked)
+    return _astream(model, _as_list(prompt), checked)
+
+
+def _as_list(prompt: Any) -> Any:
+    """An array of token ids as a list, since only this thread can evaluate it. Any other prompt stays as it is."""
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+async def _astream(
+    model: Model, prompt: PromptLike | PreparedRequest, options: GenerationOptions
+) -> AsyncGenerator[Chunk, None]:
+    client = client_of(model)
+    if not isinstance(prompt, PreparedRequest):
+        prompt = await asyncio.to_thread(client.prepare, prompt, options)
+    async with aclosing(client.astream(prompt)) as chunks:
+        async for chunk in chunks:
+            yield chunk
+
+
+async def _load_and_astream(
+    source: Source, prompt: PromptLike, options: GenerationOptions
+) -> AsyncGenerator[Chunk, None]:
+    abandoned = threading.Event()
+    try:
+        model = await asyncio.to_thread(_load_unless, abandoned, source)
+    except asyncio.CancelledError:
+        abandoned.set()
+        raise
+    try:
+        async with aclosing(_astream(model, prompt, options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    finally:
+        await asyncio.to_thread(model.close)
+
+
+def _load_unless(abandoned: threading.Event, source: Source) -> Model:
+    """`load`, which stops at its next report once the event is set."""
+
+    def report(progress: Progress) -> None:
+        if abandoned.is_set():
+            raise ClosedError("The task that wanted this model was cancelled.")
+        terminal(progress)
+
+    with TerminalReport(quiet_stages=QUIET_STAGES) as terminal:
+        return load(source, on_progress=report)
+
+
+def prepare(model: Model, prompt: PromptLike, **options: Any) -> PreparedRequest:
+    """Check and tokenize a request once, for any number of calls of `astream_generate`."""
+    return client_of(model).prepare(prompt, GenerationOptions.from_keywords(options))
+
+
+def count_tokens(model: Model, prompt: PromptLike, **options: Any) -> int:
+    """The number of tokens that a prompt would have, whether or not it fits the context."""
+    return client_of(model).count_tokens(prompt, GenerationOptions.from_keywords(options))
 
 
 def generate(model: Model | Source, prompt: PromptLike, **options: Any) -> str:
@@ -97,10 +174,12 @@ def batch_generate(model: Model | Source, prompts: Entries, *, details: bool = F
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise OptionError(f"prompts must be a list, not {prompts!r:.60}. For a single prompt, use generate.")
     with nullcontext(model) if isinstance(model, Model) else load(model) as loaded:
-        client, requests, results = client_of(loaded), [], {}
+        client = client_of(loaded)
+        requests = []
+        results = {}
         for index, entry in enumerate(prompts):
             try:
-                requests.append(client.request(*split_entry(entry, options)))
+                requests.append(client.prepare(*split_entry(entry, options)))
             except Error as error:
                 raise type(error)(f"prompts[{index}]: {error}") from None
         with closing(client.gather(enumerate(requests))) as outcomes:

@@ -32,7 +32,7 @@ from mlxmoe.options import LoadOptions, whole_number
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import parse_size
 from mlxmoe.stats import Stats
-from mlxmoe.text.prompts import token_ids
+from mlxmoe.tokens import token_ids
 
 
 class Model:
@@ -98,6 +98,16 @@ class Model:
     def is_context_capped(self) -> bool:
         """True if the `context` option sets the context, rather than the model's own length or the memory."""
         return self._runner.plan.context_reason == CONTEXT_OPTION
+
+    @property
+    def batch_size(self) -> int:
+        """The most replies that decode together. Any more wait their turn."""
+        return self._runner.model.options.batch_size
+
+    def check(self) -> None:
+        """Raise an `Error` if the model has to be loaded again: it is closed, or its files have changed."""
+        self._thread.check_open()
+        self._runner.model.manager.check_files()
 
     def stats(self) -> Stats:
         """Never blocks, and is safe from any thread."""

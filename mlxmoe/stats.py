@@ -127,6 +127,21 @@ class Completion:
         return cls(text, tokens, logprobs, top, reason, stats, reasoning, answer, calls)
 
 
+class CompletionBuilder:
+    """Collects a reply's chunks. It keeps only the latest one's `Stats`, as each may have its own map of experts."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Chunk] = []
+        self.stats: Stats | None = None
+
+    def add(self, chunk: Chunk) -> None:
+        self.stats = chunk.stats
+        self._chunks.append(replace(chunk, stats=self._chunks[0].stats) if self._chunks else chunk)
+
+    def completion(self, stats: Stats) -> Completion:
+        return Completion.of(self._chunks, stats)
+
+
 def join_calls(pieces: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
     """One for each index. A call's pieces are never mixed with another's."""
     calls = [list(group) for _, group in groupby(pieces, lambda piece: piece.index)]

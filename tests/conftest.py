@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.engine.draft_costs import DraftCosts
+from mlxmoe.engine.speculative.costs import DraftCosts
 from mlxmoe.hub import transfers
 from mlxmoe.kernels.metal import library
 from tests.support import tiny

@@ -13,7 +13,7 @@ from mlxmoe.bench.workload import Job, Run, Sample
 from mlxmoe.engine.runner import Batch
 from mlxmoe.kv.cache import Cache
 from mlxmoe.model import Model, engine_of
-from mlxmoe.text.prompts import token_ids
+from mlxmoe.tokens import token_ids
 
 
 def decode_together(model: Model, ids: Sequence[int], caches: Sequence[Cache]) -> mx.array:

@@ -51,7 +51,7 @@ def _results(
     def requests() -> Iterator[Any]:
         for place, entry in enumerate(entries):
             try:
-                yield place, client.request(*split_entry(_value_of(entry), options))
+                yield place, client.prepare(*split_entry(_value_of(entry), options))
             except mlxmoe.Error as error:
                 refused.append((place, {"error": str(error)}))
 

@@ -5,218 +5,311 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from mlxmoe import machine
-from mlxmoe.engine.drafter import Drafter
+from mlxmoe.engine.request import Reader, Request, Token
 from mlxmoe.engine.runner import Batch, ModelRunner, Output
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
-from mlxmoe.engine.scheduler import Schedule, Scheduler
-from mlxmoe.engine.sequence import Item, Outbox, Sequence, Status
+from mlxmoe.engine.scheduler import Scheduler
+from mlxmoe.engine.sequence import Sequence, Status
+from mlxmoe.engine.speculative.speculator import Speculator
 from mlxmoe.engine.thread import EngineThread
 from mlxmoe.errors import ComputeError
 from mlxmoe.experts.activity import Routing
 from mlxmoe.kernels.interface import Interrupted
+from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.labels import label_named
 from mlxmoe.options import GenerationOptions
-from mlxmoe.progress import Progress
-from mlxmoe.stats import Chunk, Stats
-from mlxmoe.text.output import OutputProcessor
-from mlxmoe.text.prompts import Prompt
+from mlxmoe.stats import Stats
 
-Request = tuple[Prompt, GenerationOptions]
+MEMORY_READ_EVERY = 0.1  # seconds, for tokens' stats; asking the system costs as much as a layer's graph
+QUEUE_CHECKED_EVERY = 0.1  # seconds between looks for cancelled sequences among those that wait
 
-MEMORY_READ_EVERY = 0.1  # seconds, for chunks; asking the system costs as much as a layer's graph
+
+class QueuedStep(NamedTuple):
+    """A decode step whose tokens have not been read yet."""
+
+    sequences: list[Sequence]
+    routing: Routing
 
 
 class Engine:
-    """Only `stats` is for any thread. All else runs on `thread`."""
+    """Turns prompts' tokens into replies' tokens. Only `stats` is for any thread; all else runs on `thread`."""
 
     def __init__(self, runner: ModelRunner, thread: EngineThread, controls: Collection[int]) -> None:
         """`controls` are the tokens that are not text, such as those around messages."""
-        self.runner, self.thread = runner, thread
+        self.runner = runner
+        self.thread = thread
         self.scheduler = Scheduler(runner, runner.model.options.batch_size, controls)
-        self._unread: tuple[list[Sequence], Routing] | None = None  # the step whose tokens are pending
-        self._latest: dict[str, Any] = {}  # the figures of the sequence that advanced last
-        self._memory, self._memory_read_at = machine.memory_in_use(), time.monotonic()
+        self._speculator = Speculator(runner)
+        self._queued: QueuedStep | None = None
+        self._latest_stats: dict[str, Any] = {}  # of the sequence that advanced last
+        self._memory = machine.memory_in_use()
+        self._memory_read_at = time.monotonic()
+        self._queue_checked_at = time.monotonic()
 
-    def add(
-        self, request: Request, tokenizer: Any, stop_on: list[threading.Event], outbox: Outbox, asked: float
-    ) -> Sequence:
-        (prompt, options), runner = request, self.runner
-        room = runner.plan.context - len(prompt.tokens)
-        limit = min(room, options.max_tokens or room)
-        ends = {*tokenizer.eos_token_ids, *prompt.ends, *(stop for stop in options.stop if isinstance(stop, int))}
-        ends = {token for token in ends if 0 <= token < runner.vocabulary}
-        # A user's processor must not be called for tokens past the one at which a stop string ends the reply.
-        speculates = options.speculate and runner.longest_draft and not options.logits_processors
+    def add(self, request: Request, reader: Reader) -> Sequence:
+        runner = self.runner
+        options = request.options
+        is_lazy = runner.model.backend.is_lazy
         sequence = Sequence(
-            prompt=prompt,
-            tokens=list(prompt.tokens),
-            max_length=len(prompt.tokens) + limit,
-            sampler=Sampler(
-                options, prompt.tokens, ends, runner.vocabulary, runner.model.backend.is_lazy, prompt.stages
-            ),
-            output=OutputProcessor(tokenizer, prompt, options, ends, limit),
-            stop_on=[*stop_on, *([options.cancel] if options.cancel else [])],
-            outbox=outbox,
-            figures={"prompt_tokens": len(prompt.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
-            asked=asked,
-            must_repeat=runner.model.backend.is_lazy and _has_one_right_reply(options),
+            request=request,
+            reader=reader,
+            tokens=list(request.tokens),
+            max_length=min(runner.plan.context, len(request.tokens) + (options.max_tokens or runner.plan.context)),
+            sampler=Sampler(options, request.tokens, request.end_tokens, runner.vocabulary, is_lazy, request.stages),
+            own_stats={"prompt_tokens": len(request.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
+            must_repeat=is_lazy and _has_one_right_reply(options),
             cache_label=label_named(options.cache_label),
-            drafter=Drafter(ends) if speculates else None,
+            drafter=self._speculator.new_drafter(request),
         )
-        self.scheduler.sequences.append(sequence)
+        self.scheduler.add(sequence)
         return sequence
 
     def step(self) -> bool:
-        """One pass, if a reader is waiting for any. Returns whether one was."""
-        sequences = self.scheduler.sequences
+        """Run one pass, if a reader is waiting for any. Returns whether one was."""
         try:
-            self._end([each for each in sequences if any(event.is_set() for event in each.stop_on)], None)
-            if not any(each.asked > each.sent for each in sequences):
-                return False
-            if self._unread and self.scheduler.draft():  # a draft has to follow the very last token
-                self._read_pending()
-            schedule = self.scheduler.schedule()
-            with self._timing(schedule):
-                output = self._run(schedule)
-                self._postprocess(schedule, output)
+            self._end_cancelled(self.scheduler.with_caches)
+            is_wanted = any(each.reader.backlog < 0 for each in self.scheduler.sequences)
+            has_run = is_wanted and self._run_pass()
+            if not has_run or time.monotonic() - self._queue_checked_at > QUEUE_CHECKED_EVERY:
+                self._queue_checked_at = time.monotonic()
+                self._end_cancelled(self.scheduler.sequences)
+            return is_wanted
         except BaseException as error:  # no reader may be left waiting
             self.end_all(error)
-        return True
+            return True
 
-    @contextmanager
-    def _timing(self, schedule: Schedule) -> Iterator[None]:
-        started = time.perf_counter()
-        was_idle = self._unread is None
-        starting = [each for each in schedule.counts if each.length == len(each.prompt.tokens)]
-        yield
-        for sequence in starting:
-            self.scheduler.draft_costs(sequence).start_reply()
-        is_only_queued = was_idle and self._unread  # on an idle GPU, and so it has not shown its time
-        if len(schedule.counts) == 1 and not (starting or schedule.is_prefill or is_only_queued):
-            (sequence,) = schedule.counts
-            self.scheduler.draft_costs(sequence).note(len(schedule.draft), time.perf_counter() - started)
+    def _run_pass(self) -> bool:
+        """Returns False if no sequence had anything to compute."""
+        if self._queued and self._propose_draft():  # a draft has to follow the very last token
+            self._read_queued()
+        counts, is_prefill = self.scheduler.schedule()
+        self._report_starts()
+        counts = {each: count for each, count in counts.items() if each.status is Status.RUNNING}
+        if not counts:
+            self._read_queued()
+        elif is_prefill:
+            self._prefill(counts)
+        else:
+            self._decode(list(counts))
+        return bool(counts)
 
-    def _run(self, schedule: Schedule) -> Output | None:
-        """A pass that fails ends its own sequences, and no others."""
-        for sequence in self.scheduler.sequences:
-            if sequence.status is Status.RUNNING and not sequence.sent:
-                sequence.started_at, sequence.figures["cached_tokens"] = time.perf_counter(), sequence.computed
+    def _propose_draft(self) -> list[int]:
+        """Guesses for a sequence that runs alone. A batch already shares each read of the weights."""
+        running = self.scheduler.running
+        return self._speculator.propose(running[0]) if len(running) == 1 else []
+
+    def _prefill(self, counts: dict[Sequence, int]) -> None:
+        sequences = list(counts)
+        caches = _caches_of(sequences)
+        tokens = [each.tokens[each.computed : each.computed + count] for each, count in counts.items()]
+        is_redone = len(caches) == 1 and caches[0].must_repeat and len(caches[0]) > caches[0].prefill_end
+        stop_on = [self.thread.closing] if is_redone else _events_of_all(sequences)
+        with self._ending_on_error(sequences):
+            self.runner.forward(Batch(caches, tokens, False, stop_on, is_redone=is_redone))
+        self._read_queued()
+        for sequence in sequences:
+            self.scheduler.after_prefill(sequence)
+            if not sequence.generated:
                 self._report_prefill(sequence, sequence.computed)
-        try:
-            return self.runner.forward(self._batch(schedule)) if schedule.counts else None
-        except Exception as error:
-            self._end(list(schedule.counts), None if isinstance(error, Interrupted) else error)
-            return None
 
-    def _batch(self, schedule: Schedule) -> Batch:
-        sequences = list(schedule.counts)
-        caches = [each.cache for each in sequences if each.cache is not None]
-        # A pass can be cancelled by what would cancel all of its sequences, unless that would cost their caches.
-        stop_on = [event for event in sequences[0].stop_on if all(event in each.stop_on for each in sequences)]
-        if schedule.is_prefill:
-            tokens = [each.tokens[each.computed : each.computed + count] for each, count in schedule.counts.items()]
-            if len(caches) == 1 and caches[0].must_repeat and len(caches[0]) > caches[0].prefill_end:
-                return Batch(caches, tokens, False, [self.thread.closing], is_redone=True)
-            return Batch(caches, tokens, False, stop_on)
-        last = [each.pending.token if each.pending else [each.tokens[-1], *schedule.draft] for each in sequences]
-        stop_on = [self.thread.closing] if caches[0].stateful else stop_on
-        return Batch(caches, last, True, stop_on, [each.sampler for each in sequences], bool(schedule.draft))
+    def _decode(self, sequences: list[Sequence]) -> None:
+        first = sequences[0]
+        draft = [] if first.pending else self._propose_draft()
+        starting = [each for each in sequences if each.length == each.prompt_length]
+        # A recurrent state that a cancelled step leaves half-written could not be kept as a prefix.
+        stop_on = [self.thread.closing] if _caches_of(sequences)[0].stateful else _events_of_all(sequences)
+        was_idle = self._queued is None
+        started = time.perf_counter()
+        if draft:
+            self._decode_draft(first, draft, stop_on)
+        else:
+            self._decode_one_token_each(sequences, stop_on)
+        for sequence in starting:
+            self._speculator.start_reply(sequence)
+        is_only_queued = was_idle and self._queued  # on an idle GPU, and so it has not shown its time
+        if len(sequences) == 1 and not starting and not is_only_queued:
+            self._speculator.note_step(first, len(draft), time.perf_counter() - started)
 
-    def _postprocess(self, schedule: Schedule, output: Output | None) -> None:
+    def _decode_one_token_each(self, sequences: list[Sequence], stop_on: list[threading.Event]) -> None:
         """A GPU is kept busy by leaving each step's tokens unread until the next step has been queued."""
-        self._read_pending()
-        sequences = list(schedule.counts)
-        if output and schedule.is_prefill:
-            for sequence in sequences:
-                if len(sequence.tokens) == len(sequence.prompt.tokens):
-                    self._report_prefill(sequence, sequence.computed)
-        elif output and schedule.draft:
-            self._accept_draft(sequences[0], len(schedule.draft), output.samples)
-        elif output:
-            self._unread = sequences, output.routing
-            for sequence, sample in zip(sequences, output.samples, strict=True):
-                sequence.pending = None if sequence.status is Status.FINISHED else sample
-            if not self.runner.can_look_ahead or any(each.sampler.reads_back for each in sequences):
-                self._read_pending()
+        last = [each.pending.token if each.pending else each.tokens[-1:] for each in sequences]
+        batch = Batch(_caches_of(sequences), last, True, stop_on, [each.sampler for each in sequences])
+        output: Output | None = None
+        with self._ending_on_error(sequences):
+            output = self.runner.forward(batch)
+        self._read_queued()
+        if output is None:
+            return
+        self._queued = QueuedStep(sequences, output.routing)
+        for sequence, sample in zip(sequences, output.samples, strict=True):
+            if sequence.status is not Status.FINISHED:
+                sequence.pending = sample
+        if not self.runner.can_look_ahead or any(each.sampler.reads_back for each in sequences):
+            self._read_queued()
 
-    def _accept_draft(self, sequence: Sequence, drafted: int, samples: list[SamplerOutput]) -> None:
-        sequence.figures["drafted_tokens"] += drafted
-        figures = self._model_figures(MEMORY_READ_EVERY)
+    def _decode_draft(self, sequence: Sequence, draft: list[int], stop_on: list[threading.Event]) -> None:
+        samples: list[SamplerOutput] = []
+        with self._ending_on_error([sequence]):
+            samples = self._speculator.verify(sequence, draft, stop_on)
+            sequence.own_stats["drafted_tokens"] += len(draft)
+        self._read_queued()
+        model_stats = self._model_stats(MEMORY_READ_EVERY)
         for number, sample in enumerate(samples, 1):
             if sequence.status is not Status.FINISHED:
-                sequence.figures["accepted_tokens"] += number < len(samples)  # the last is the model's own
-                sequence.pending = sample
-                self._accept(sequence, int(sample.token.item()), figures)
+                sequence.own_stats["accepted_tokens"] += number < len(samples)  # the last is the model's own
+                self._accept(sequence, sample, int(sample.token.item()), model_stats)
 
-    def _read_pending(self) -> None:
-        (sequences, routing), self._unread = self._unread or ([], None), None
-        tokens = {each: int(each.pending.token.item()) for each in sequences if each.pending}
-        if routing and tokens:
-            self.runner.account(routing)
-            figures = self._model_figures(MEMORY_READ_EVERY)
-            for sequence, token in tokens.items():
-                self._accept(sequence, token, figures)
+    def _read_queued(self) -> None:
+        """Wait for the queued step's tokens, and hand them out."""
+        step = self._queued
+        if step is None:
+            return
+        self._queued = None
+        samples = {each: each.pending for each in step.sequences if each.pending}
+        if not samples:
+            return
+        tokens = {sequence: int(sample.token.item()) for sequence, sample in samples.items()}
+        self.runner.account(step.routing)
+        model_stats = self._model_stats(MEMORY_READ_EVERY)
+        for sequence, sample in samples.items():
+            sequence.pending = None
+            self._accept(sequence, sample, tokens[sequence], model_stats)
 
-    def _accept(self, sequence: Sequence, token: int, model_figures: dict[str, Any]) -> None:
-        sample, sequence.pending, figures = sequence.pending, None, sequence.figures
-        assert sample is not None
+    def _accept(self, sequence: Sequence, sample: SamplerOutput, token: int, model_stats: dict[str, Any]) -> None:
+        """Add a sampled token to its sequence, and give it to the reader."""
         if not math.isfinite(sample.top_logit):
-            if sequence.cache is not None:
-                sequence.cache.is_intact = False
-            return self._end([sequence], _not_a_number())
+            _spoil_cache(sequence)
+            self._end(sequence, _not_a_number())
+            return
         if sample.error:
-            return self._end([sequence], sample.error)
+            self._end(sequence, sample.error)
+            return
         sequence.tokens.append(token)
-        count, elapsed = len(sequence.tokens) - len(sequence.prompt.tokens), time.perf_counter() - sequence.added_at
-        if count == 1:
-            self._report_prefill(sequence, len(sequence.prompt.tokens))
-            figures["first_token_s"] = elapsed
+        if sequence.generated == 1:
+            self._report_prefill(sequence, sequence.prompt_length)
+        if sequence.status is Status.FINISHED:  # its reader failed
+            return
+        self._count_token(sequence)
+        reason = _finish_reason(sequence)
+        item = Token(token, reason, Stats(**model_stats, **sequence.own_stats), *_logprobs_of(sample))
+        try:
+            is_last = sequence.reader.take(item)
+        except Exception as error:
+            self._end(sequence, error)
+            return
+        if is_last or reason:
+            self._end(sequence, None)
+
+    def _count_token(self, sequence: Sequence) -> None:
+        stats = sequence.own_stats
+        elapsed = time.perf_counter() - sequence.added_at
+        if sequence.generated == 1:
+            stats["first_token_s"] = elapsed
         else:
-            figures["decode_tok_s"] = (count - 1) / (elapsed - figures["first_token_s"])
-        figures["generated_tokens"], self._latest = count, figures
-        chunk = sequence.output.chunk(token, Stats(**model_figures, **figures), sample.scores)
-        return self._end([sequence], chunk) if chunk.finish_reason else _send(sequence, chunk)
+            stats["decode_tok_s"] = (sequence.generated - 1) / (elapsed - stats["first_token_s"])
+        stats["generated_tokens"] = sequence.generated
+        self._latest_stats = stats
+
+    def _report_starts(self) -> None:
+        for sequence in self.scheduler.running:
+            if sequence.started_at is None:
+                sequence.started_at = time.perf_counter()
+                sequence.own_stats["cached_tokens"] = sequence.computed
+                self._report_prefill(sequence, sequence.computed)
 
     def _report_prefill(self, sequence: Sequence, done: int) -> None:
-        self._latest = figures = sequence.figures
+        if sequence.status is Status.FINISHED:
+            return
+        assert sequence.started_at is not None
+        stats = sequence.own_stats
         seconds = max(time.perf_counter() - sequence.started_at, 1e-9)
-        figures["prefill_tok_s"] = max(0, done - figures["cached_tokens"]) / seconds
-        _send(sequence, Progress("prefill", "Reading the prompt", done, len(sequence.prompt.tokens)))
+        stats["prefill_tok_s"] = max(0, done - stats["cached_tokens"]) / seconds
+        self._latest_stats = stats
+        with self._ending_on_error([sequence]):
+            sequence.reader.report_prefill(done, sequence.prompt_length)
+
+    @contextmanager
+    def _ending_on_error(self, sequences: list[Sequence]) -> Iterator[None]:
+        """Work that fails ends its own sequences, and no others."""
+        try:
+            yield
+        except Exception as error:
+            for sequence in sequences:
+                self._end(sequence, None if isinstance(error, Interrupted) else error)
+
+    def _end_cancelled(self, sequences: list[Sequence]) -> None:
+        for sequence in [each for each in sequences if each.is_cancelled]:
+            self._end(sequence, None)
 
     def end_all(self, error: BaseException | None = None) -> None:
-        for sequence in self.scheduler.sequences:
-            if sequence.cache is not None:
-                sequence.cache.is_intact = False
-        self._end(self.scheduler.sequences, error)
+        for sequence in list(self.scheduler.sequences):
+            _spoil_cache(sequence)
+            self._end(sequence, error)
 
-    def _end(self, sequences: list[Sequence], last: Chunk | BaseException | None) -> None:
-        for sequence in list(sequences):
-            try:
-                self.scheduler.finish(sequence)
-            finally:
-                _send(sequence, last)
+    def _end(self, sequence: Sequence, error: BaseException | None) -> None:
+        try:
+            self.scheduler.finish(sequence)
+        finally:
+            sequence.reader.end(error)
 
     def stats(self, sequence: Sequence | None = None) -> Stats:
-        return Stats(**self._model_figures(0), **(sequence.figures if sequence else self._latest))
+        """The model's figures, with those of one sequence or else of the one that advanced last."""
+        own = sequence.own_stats if sequence else self._latest_stats
+        return Stats(**self._model_stats(0), **own)
 
-    def _model_figures(self, oldest: float) -> dict[str, Any]:
-        if (now := time.monotonic()) - self._memory_read_at >= oldest:
-            self._memory, self._memory_read_at = machine.memory_in_use(), now
-        model, kv, (memory, peak) = self.runner.model, self.runner.kv, self._memory
-        own = {"backend": model.backend.name, "memory_bytes": memory, "peak_memory_bytes": peak}
-        return own | {"kv_bytes": kv.nbytes, "prefix_bytes": kv.prefix_bytes} | model.experts.stats()
+    def _model_stats(self, oldest: float) -> dict[str, Any]:
+        """The fields of `Stats` that describe the model. The reading of memory is at most `oldest` seconds old."""
+        now = time.monotonic()
+        if now - self._memory_read_at >= oldest:
+            self._memory = machine.memory_in_use()
+            self._memory_read_at = now
+        memory, peak = self._memory
+        runner = self.runner
+        return {
+            "backend": runner.model.backend.name,
+            "memory_bytes": memory,
+            "peak_memory_bytes": peak,
+            "kv_bytes": runner.kv.nbytes,
+            "prefix_bytes": runner.kv.prefix_bytes,
+            **runner.model.experts.stats(),
+        }
 
 
 def _has_one_right_reply(options: GenerationOptions) -> bool:
     return options.is_greedy or options.seed is not None or options.top_k == 1 or options.min_p == 1
 
 
-def _send(sequence: Sequence, item: Item) -> None:
-    sequence.sent += 1
-    sequence.outbox.put((sequence, item))
+def _caches_of(sequences: list[Sequence]) -> list[Cache]:
+    return [each.cache for each in sequences if each.cache is not None]
+
+
+def _events_of_all(sequences: list[Sequence]) -> list[threading.Event]:
+    """The events that would cancel every one of these sequences, and so may cancel a pass that they share."""
+    return [event for event in sequences[0].reader.stop_on if all(event in each.reader.stop_on for each in sequences)]
+
+
+def _spoil_cache(sequence: Sequence) -> None:
+    """Keep a sequence's cache from becoming a prefix."""
+    if sequence.cache is not None:
+        sequence.cache.is_intact = False
+
+
+def _finish_reason(sequence: Sequence) -> Literal["stop", "length"] | None:
+    if sequence.tokens[-1] in sequence.request.end_tokens:
+        return "stop"
+    return "length" if len(sequence.tokens) >= sequence.max_length else None
+
+
+def _logprobs_of(sample: SamplerOutput) -> tuple[float | None, tuple[tuple[int, float], ...]]:
+    """The sampled token's log-probability, and the likeliest tokens with theirs, best first."""
+    if sample.scores is None:
+        return None, ()
+    logprob, likeliest, logprobs = (part.tolist() for part in sample.scores)
+    pairs = zip(likeliest, logprobs, strict=True)
+    return logprob[0], tuple(sorted(pairs, key=lambda pair: -pair[1]))
 
 
 def _not_a_number() -> ComputeError:

@@ -14,7 +14,7 @@ from mlxmoe import machine
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
 from mlxmoe.engine.submission import Submitter
 from mlxmoe.experts.activity import Routing
-from mlxmoe.kv.cache import Cache, Mark
+from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
 from mlxmoe.loader.loading import LoadedModel
@@ -23,8 +23,6 @@ from mlxmoe.memory.chunks import CHUNK, next_chunk
 from mlxmoe.memory.plan import Plan
 
 CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
-# Tokens. Metal's attention for decoding takes up to 8 queries, and more would go to its prefill kernel.
-LONGEST_DRAFT = {"mlx": 7, "native": 15}
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Batch:
     tokens: Sequence[list[int] | mx.array]  # for each cache; an array is a token that the GPU may still be computing
     wants_logits: bool
     stop_on: Sequence[threading.Event]
-    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token or it is a draft
+    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token
     is_draft: bool = False  # one sequence's last token, and guesses at those to follow
     is_redone: bool = False  # the right guesses of a draft that had to be taken back whole
 
@@ -66,12 +64,6 @@ class ModelRunner:
         """Whether a step can be queued behind the last. Otherwise it runs as it is built."""
         return self.model.backend.is_lazy and not self.model.experts.reads_back
 
-    @property
-    def longest_draft(self) -> int:
-        """0 with sparsity, which chooses for all the tokens of a pass together."""
-        load_plan = self.model.load_plan
-        return 0 if load_plan.options.routers is not None else LONGEST_DRAFT[load_plan.backend]
-
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this many tokens has LongRoPE's long factors."""
         return length > self._short_context
@@ -89,7 +81,6 @@ class ModelRunner:
         # A prefill may be kept for later requests. A step that several replies share cannot repeat anyway.
         is_shared_step = is_decoding and len(batch.caches) > 1
         context.must_repeat = not is_shared_step and any(cache.must_repeat for cache in batch.caches)
-        mark = batch.caches[0].mark() if batch.is_draft and not model.decoder.can_drop_draft(batch.caches[0]) else None
         with self.kv.writing(batch.caches, batch.tokens, is_decoding):
             self._manager.before_pass(self.kv.nbytes - self.kv.prefix_bytes, ends_loan=is_decoding)
             try:
@@ -98,26 +89,12 @@ class ModelRunner:
                     logits = model.decoder(batch.tokens, batch.caches)
             finally:
                 routing = self._manager.activity.take_routing()
-            finish = self._sample if batch.samplers and not batch.is_draft else self._evaluate
+            finish = self._sample if batch.samplers else self._evaluate
             output = finish(batch, logits, routing)
         self._steps += 1
         if not is_decoding or self._steps % CLEAR_EVERY == 0:
             mx.clear_cache()
-        return self._verify(batch, output.logits, mark) if batch.is_draft else output
-
-    def _verify(self, batch: Batch, logits: mx.array, mark: Mark | None) -> Output:
-        """A sample for each token that a draft yields. The cache keeps none of the wrong guesses.
-
-        The sampler sees just the rows that plain steps would have given it, so its draws and grammar are as in those.
-        """
-        (cache,), (tokens,), (sampler,) = batch.caches, batch.tokens, batch.samplers
-        rows: Any = logits if self.model.backend.is_lazy else np.asarray(logits)
-        samples = [sampler(rows[:1])]
-        while (row := len(samples)) < len(tokens) and not samples[-1].error and samples[-1].token.item() == tokens[row]:
-            samples.append(sampler(rows[row : row + 1]))
-        if wrong := len(tokens) - len(samples):
-            cache.return_to(mark) if mark else cache.drop_last(wrong)
-        return Output(logits, samples, Routing([], []))
+        return output
 
     def _sample(self, batch: Batch, logits: mx.array, routing: Routing) -> Output:
         rows: Any = logits if self.model.backend.is_lazy else np.asarray(logits.astype(mx.float32))

@@ -1,15 +1,19 @@
-"""Chooses the next pass: which sequences run, and how many tokens each computes. docs/batches.md has the rules."""
+"""Chooses the next pass: which sequences run, and how many tokens each computes. docs/batches.md has the rules.
 
+A step looks at the sequences that hold a cache, and at the first that waits. So a long queue does not slow it.
+"""
+
+from bisect import insort
 from collections.abc import Collection
+from operator import attrgetter
 from typing import NamedTuple
 
-from mlxmoe.engine.draft_costs import DraftCosts
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
 from mlxmoe.kv.cache import GROWTH_STEP
 from mlxmoe.kv.keys import BLOCK, Tree
-from mlxmoe.kv.snapshots import INTERVAL, LIKELY
-from mlxmoe.text.prompts import common_length
+from mlxmoe.kv.snapshots import LIKELY
+from mlxmoe.tokens import common_length
 
 MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused until they are all read
 SLICES = 4  # while others decode, prefill goes in this many slices of a chunk,
@@ -17,30 +21,44 @@ STEPS_PER_SLICE = 4  # with this many decode steps after each
 WORTH_WAITING = 64  # tokens that another sequence is about to compute, if they are a quarter of the prompt
 LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
 
+_arrival = attrgetter("number")
+
 
 class Schedule(NamedTuple):
     counts: dict[Sequence, int]  # of tokens
     is_prefill: bool
-    draft: tuple[int, ...] = ()  # to be checked in the same pass, after the one sequence's token
 
 
 class Scheduler:
-    def __init__(self, runner: ModelRunner, batch_size: int, controls: Collection[int]) -> None:
-        self._runner, self._kv, self._batch_size, self._controls = runner, runner.kv, batch_size, controls
-        self.sequences: list[Sequence] = []  # in order of arrival
-        self._prefilled = self._steps_owed = 0
-        self._draft_costs = {must_repeat: DraftCosts(runner.longest_draft) for must_repeat in (False, True)}
+    """Each of its lists of sequences is in order of arrival."""
 
-    def draft_costs(self, sequence: Sequence) -> DraftCosts:
-        """What its drafts cost. A reply that must repeat checks them in another way, at another price."""
-        return self._draft_costs[sequence.must_repeat]
+    def __init__(self, runner: ModelRunner, batch_size: int, controls: Collection[int]) -> None:
+        self._runner = runner
+        self._kv = runner.kv
+        self._batch_size = batch_size
+        self._controls = controls
+        self.sequences: list[Sequence] = []
+        self.with_caches: list[Sequence] = []
+        self._by_status: dict[Status, list[Sequence]] = {status: [] for status in Status}
+        # For each sequence that others follow, the length of the prefix that each of them waits for.
+        self._followers: dict[Sequence, dict[Sequence, int]] = {}
+        self._prefilled = 0  # tokens of the current slice
+        self._steps_owed = 0  # before the next slice
+
+    @property
+    def running(self) -> list[Sequence]:
+        return list(self._by_status[Status.RUNNING])
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences.append(sequence)
+        self._by_status[Status.WAITING].append(sequence)
 
     def schedule(self) -> Schedule:
         self._pause_and_resume()
         self._restart_those_grown_long()
         self._admit()
         self._relieve_memory()
-        running = self._having(Status.RUNNING)
+        running = self.running
         # All but a prompt's last token are prefilled; that one is the first step of decoding.
         prefilling = [each for each in running if each.computed < each.length - 1]
         decoding = [each for each in running if each.computed + 1 == each.length < each.max_length]
@@ -48,118 +66,134 @@ class Scheduler:
         if prefilling and not (decoding and self._steps_owed):
             return Schedule(self._share_chunk(prefilling, is_alone=not decoding), is_prefill=True)
         self._steps_owed = max(0, self._steps_owed - 1)
-        may_draft = len(decoding) == 1 and not decoding[0].pending
-        return Schedule(dict.fromkeys(decoding, 1), False, self.draft() if may_draft else ())
+        return Schedule(dict.fromkeys(decoding, 1), is_prefill=False)
 
-    def draft(self) -> tuple[int, ...]:
-        """The guesses worth checking, after the tokens that have been read. A batch already shares its weights."""
-        if len(running := self._having(Status.RUNNING)) != 1:
-            return ()
-        sequence, cache = running[0], running[0].cache
-        if not sequence.drafter or cache is None or len(sequence.tokens) == len(sequence.prompt.tokens):
-            return ()
-        length, plan = len(sequence.tokens), self._runner.plan
-        rows = min(
-            sequence.max_length - length,
-            self._runner.same_rope_until(length) - length + 1,
-            plan.kv_tokens - self._kv.tokens_held(),
-            self._runner.next_chunk(length, 0, may_borrow=False),
-            -length % INTERVAL if cache.stateful else sequence.max_length,  # a checkpoint must not hold guesses
-        )
-        costs = self.draft_costs(sequence)
-        tokens, chances = sequence.drafter.guess(sequence.tokens, max(0, min(rows - 1, costs.longest)))
-        recomputes = not self._runner.model.decoder.can_drop_draft(cache)
-        return tuple(tokens[: costs.best_length(chances, recomputes)])
+    def after_prefill(self, leader: Sequence) -> None:
+        """Let go of the sequences that follow this one, if it has computed most of what they wait for."""
+        followers = self._followers.get(leader, {})
+        for follower, shared in list(followers.items()):
+            if shared - leader.computed < WORTH_WAITING:
+                del followers[follower]
+                self._move(follower, Status.WAITING)
 
     def finish(self, sequence: Sequence) -> None:
-        cache, sequence.cache, sequence.pending, sequence.status = sequence.cache, None, None, Status.FINISHED
+        self._move(sequence, Status.FINISHED)
         self.sequences.remove(sequence)
+        for followers in self._followers.values():
+            followers.pop(sequence, None)
+        sequence.pending = None
         self._kv.reserve(0)
-        if cache is not None:
-            self._kv.keep(cache)
+        if sequence.cache is not None:
+            self._free_cache(sequence)
 
-    def _having(self, status: Status) -> list[Sequence]:
-        return [each for each in self.sequences if each.status is status]
+    def _move(self, sequence: Sequence, status: Status) -> None:
+        self._by_status[sequence.status].remove(sequence)
+        sequence.status = status
+        if status is not Status.FINISHED:
+            insort(self._by_status[status], sequence, key=_arrival)
+        for follower in self._followers.pop(sequence, ()):  # only a running sequence is followed
+            self._move(follower, Status.WAITING)
 
     def _pause_and_resume(self) -> None:
-        for sequence in self.sequences:
-            if sequence.status is Status.PAUSED and sequence.sent < sequence.asked:
-                sequence.status = Status.WAITING
-            elif sequence.status is Status.RUNNING and sequence.sent - sequence.asked >= MOST_UNREAD:
+        for sequence in list(self._by_status[Status.PAUSED]):
+            if sequence.reader.backlog < 0:
+                self._move(sequence, Status.WAITING)
+        for sequence in self.running:
+            if sequence.reader.backlog >= MOST_UNREAD:
                 assert sequence.cache is not None
-                sequence.status = Status.PAUSED
+                self._move(sequence, Status.PAUSED)
                 sequence.cache.compact()
 
     def _tree_of(self, sequence: Sequence) -> Tree:
         return Tree(sequence.must_repeat, self._runner.is_long(sequence.length))
 
     def _has_grown_long(self, sequence: Sequence) -> bool:
-        """True if its cache has LongRoPE's short factors, and its next token needs the long ones."""
+        """True if a sequence's cache has LongRoPE's short factors, and its next token needs the long ones."""
         return sequence.cache is not None and sequence.cache.tree.is_long != self._runner.is_long(sequence.length)
 
     def _restart_those_grown_long(self) -> None:
-        for sequence in self._having(Status.RUNNING):
+        for sequence in self.running:
             if not sequence.pending and self._has_grown_long(sequence):
                 self._preempt(sequence)
 
     def _admit(self) -> None:
-        for sequence in self._having(Status.WAITING):
-            running = self._having(Status.RUNNING)
-            if len(running) >= self._batch_size:
+        """Start the waiting sequences in order, for as long as there is a place and memory."""
+        waiting = self._by_status[Status.WAITING]
+        running = self._by_status[Status.RUNNING]
+        while len(running) < self._batch_size:
+            sequence = next((each for each in waiting if not each.is_cancelled), None)
+            if sequence is None:
                 return
-            if sequence.cache is None and self._follows(sequence, running):
+            if sequence.cache is None and self._follow_another(sequence):
                 continue
             # With room to grow, or the newcomer would soon be preempted.
             while running and self._needed(sequence) > self._kv.room():
-                if not (idle := [each for each in self._idle() if each is not sequence]):
+                idle = [each for each in self._idle() if each is not sequence]
+                if not idle:
                     return
                 self._preempt(idle[-1])
             if sequence.cache is None:
-                self._kv.reserve(self._needed(sequence))
-                sequence.cache, from_disk = self._kv.allocate(
-                    sequence.tokens, sequence.prompt.settled, self._controls, self._tree_of(sequence)
-                )
-                sequence.cache.label = sequence.cache_label
-                sequence.figures.setdefault("disk_cached_tokens", from_disk)
-                sequence.figures.setdefault("matched_tokens", sequence.cache.matched)
-            sequence.status = Status.RUNNING
+                self._allocate_cache(sequence)
+            self._move(sequence, Status.RUNNING)
 
-    def _follows(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Whether it had better wait for another to compute what their prompts share."""
-        for leader in running:
-            if leader.cache is None or leader.cache.tree != self._tree_of(sequence):
+    def _follow_another(self, sequence: Sequence) -> bool:
+        """Set a sequence aside if a running one is about to prefill a prefix that they share. True if one is."""
+        for leader in self.running:
+            assert leader.cache is not None
+            if leader.computed + WORTH_WAITING >= len(leader.tokens) or leader.cache.tree != self._tree_of(sequence):
                 continue
-            if leader.computed + WORTH_WAITING < len(leader.tokens):
-                shared = leader.cache.resumable(common_length(leader.tokens[:-1], sequence.tokens[:-1]))
-                if shared - leader.computed >= WORTH_WAITING and 4 * shared >= len(sequence.tokens):
-                    leader.cache.planned |= {shared: LIKELY} if leader.cache.stateful else {}
-                    return True
+            if leader.number not in sequence.shared_lengths:
+                sequence.shared_lengths[leader.number] = common_length(leader.tokens[:-1], sequence.tokens[:-1])
+            shared = leader.cache.resumable(sequence.shared_lengths[leader.number])
+            if shared - leader.computed >= WORTH_WAITING and 4 * shared >= len(sequence.tokens):
+                if leader.cache.stateful:
+                    leader.cache.planned[shared] = LIKELY
+                self._move(sequence, Status.FOLLOWING)
+                self._followers.setdefault(leader, {})[sequence] = shared
+                return True
         return False
 
+    def _allocate_cache(self, sequence: Sequence) -> None:
+        self._kv.reserve(self._needed(sequence))
+        tree = self._tree_of(sequence)
+        cache, from_disk = self._kv.allocate(sequence.tokens, sequence.request.settled, self._controls, tree)
+        cache.label = sequence.cache_label
+        sequence.cache = cache
+        insort(self.with_caches, sequence, key=_arrival)
+        sequence.shared_lengths.clear()
+        sequence.own_stats.setdefault("disk_cached_tokens", from_disk)
+        sequence.own_stats.setdefault("matched_tokens", cache.matched)
+
+    def _free_cache(self, sequence: Sequence) -> None:
+        cache = sequence.cache
+        assert cache is not None
+        sequence.cache = None
+        self.with_caches.remove(sequence)
+        self._kv.keep(cache)
+
     def _idle(self) -> list[Sequence]:
-        """Those that hold a cache, and do not run."""
-        return [each for each in self.sequences if each.cache is not None and each.status is not Status.RUNNING]
+        """The sequences that hold a cache, and do not run."""
+        return [each for each in self.with_caches if each.status is not Status.RUNNING]
 
     def _relieve_memory(self) -> None:
         """Once prefixes and experts have given way: the caches of sequences that do not run go, then the newest."""
         while (needed := self._needed()) > self._kv.room():
-            if not (victims := self._idle() or self._having(Status.RUNNING)[1:]):
+            victims = self._idle() or self.running[1:]
+            if not victims:
                 break
             self._preempt(victims[-1])
         self._kv.reserve(needed)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It gives up its cache, and will compute again whatever the prefix cache cannot keep."""
-        assert sequence.cache is not None
-        self._kv.keep(sequence.cache)
-        sequence.cache = None
+        """Take a sequence's cache away. It will compute again whatever the prefix cache cannot keep."""
+        self._free_cache(sequence)
         if sequence.status is Status.RUNNING:
-            sequence.status = Status.WAITING
+            self._move(sequence, Status.WAITING)
 
     def _needed(self, newcomer: Sequence | None = None) -> int:
         """The memory that the sequences lack, in tokens. For a newcomer, all need room to grow."""
         kv = self._kv
-        sizes = {each: kv.size_of(each.cache) for each in self.sequences if each.cache is not None}
+        sizes = {each: kv.size_of(each.cache) for each in self.with_caches if each.cache is not None}
         plan = self._runner.plan
         beyond = plan.in_tokens(plan.needs.checkpoint)  # what a cache holds besides its tokens
         sizes, growth = ({newcomer: 0} | sizes, GROWTH_STEP) if newcomer else (sizes, 0)

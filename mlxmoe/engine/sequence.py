@@ -1,28 +1,21 @@
 """One reply in the making, as plain data."""
 
-import threading
 import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from queue import SimpleQueue
+from itertools import count
 from typing import Any
 
-from mlxmoe.engine.drafter import Drafter
+from mlxmoe.engine.request import Reader, Request
 from mlxmoe.engine.sampler import Sampler, SamplerOutput
+from mlxmoe.engine.speculative.interface import Drafter
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.labels import Label
-from mlxmoe.progress import Progress
-from mlxmoe.stats import Chunk
-from mlxmoe.text.output import OutputProcessor
-from mlxmoe.text.prompts import Prompt
-
-# A sequence's last item is a chunk with a finish reason, an error, or None if it was cancelled.
-Item = Progress | Chunk | BaseException | None
-Outbox = SimpleQueue[tuple["Sequence", Item]]
 
 
 class Status(Enum):
     WAITING = auto()  # for a place in the batch, or for memory
+    FOLLOWING = auto()  # until another sequence has prefilled the prefix that they share
     RUNNING = auto()
     PAUSED = auto()  # until its reader has caught up
     FINISHED = auto()
@@ -30,30 +23,40 @@ class Status(Enum):
 
 @dataclass(eq=False)
 class Sequence:
-    prompt: Prompt
+    request: Request
+    reader: Reader
     tokens: list[int]  # the prompt's, and those of the reply that have been read
     max_length: int
     sampler: Sampler
-    output: OutputProcessor
-    stop_on: list[threading.Event]
-    outbox: Outbox
-    figures: dict[str, Any]  # its own fields of `Stats`
-    # Each count of items has one writer: the reader's thread for those asked for, and the engine's for those sent.
-    asked: float
+    own_stats: dict[str, Any]  # the fields of `Stats` that describe one reply
     must_repeat: bool = False  # as in `Cache`
     cache_label: Label | None = None
     drafter: Drafter | None = None  # if it speculates
-    sent: int = 0
     status: Status = Status.WAITING
     cache: Cache | None = None  # none until it first runs, or after it is preempted
     pending: SamplerOutput | None = None  # the next token, which the GPU may still be computing
+    number: int = field(default_factory=count().__next__)  # in order of arrival
+    shared_lengths: dict[int, int] = field(default_factory=dict)  # of its prefix in common with others, by number
     added_at: float = field(default_factory=time.perf_counter)
-    started_at: float = 0.0
+    started_at: float | None = None
 
     @property
     def length(self) -> int:
         return len(self.tokens) + (self.pending is not None)
 
     @property
+    def prompt_length(self) -> int:
+        return len(self.request.tokens)
+
+    @property
+    def generated(self) -> int:
+        """How many of the reply's tokens have been read."""
+        return len(self.tokens) - len(self.request.tokens)
+
+    @property
     def computed(self) -> int:
         return 0 if self.cache is None else len(self.cache)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return any(event.is_set() for event in self.reader.stop_on)

@@ -25,7 +25,7 @@ from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.memory.plan import Plan
 from mlxmoe.memory.pressure import Pressure
 from mlxmoe.options import LoadOptions
-from mlxmoe.text.prompts import common_length
+from mlxmoe.tokens import common_length
 
 # A long prefix keeps the experts' memory through this many short requests; or, if it is on disk, while idle this long.
 PATIENCE, IDLE_FOR = 1, 60.0

@@ -7,16 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from mlxmoe.api import PreparedRequest
 from mlxmoe.server.api_errors import APIError, unsupported
 from mlxmoe.server.blocks import Block, BlocksJob, arguments_of
 from mlxmoe.server.body import Items, Json, Strict
 from mlxmoe.server.content import Content, Paragraphs, read_content, read_part, refuse_new_attachment
 from mlxmoe.server.deferred_tools import deferred, with_announcements
-from mlxmoe.server.delta import Delta, Deltas
 from mlxmoe.server.job import event, new_id
 from mlxmoe.server.messages import choose_tools, function_tool, merge_turns, past_call
 from mlxmoe.server.parameters import Effort, Format, Sampling, Stops, Variables, thinking
 from mlxmoe.server.served import ServedModel
+from mlxmoe.stats import Completion
 
 # For each kind of piece, the type of its deltas and their field.
 DELTAS = {
@@ -249,9 +250,10 @@ def _delta(block: Block, kind: str, piece: str) -> Json:
 
 
 class CountJob(MessagesJob):
-    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
-        self.is_streamed, self.prompt_tokens = False, served.count_tokens(self.prompts[0], self.options)
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[PreparedRequest]:
+        self.is_streamed = False
+        self.prompt_tokens = served.count_tokens(self.prompts[0], self.options)
         return []
 
-    def response(self, choices: Sequence[Delta]) -> Json:
+    def response(self, completions: Sequence[Completion]) -> Json:
         return {"input_tokens": self.prompt_tokens}

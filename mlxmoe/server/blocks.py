@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlxmoe.server.body import Body, Json
-from mlxmoe.server.delta import Delta, Ending
+from mlxmoe.server.choice import Choice, Ending, Piece
 from mlxmoe.server.job import Job, event, new_call_id, new_id
 from mlxmoe.server.messages import conversation
+from mlxmoe.stats import Chunk, Completion
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -35,7 +36,7 @@ class BlocksJob(Job):
     def __init__(self, asked: Body, messages: list[Json], options: Json) -> None:
         super().__init__(asked, [conversation(messages)], options)
         self.blocks: list[Block] = []
-        self.ending: Ending | None = None
+        self.ending: Ending | None = None  # once the last piece is in its block
         self._blank = ""  # text that waits, since blank lines around a call are no block
 
     @abstractmethod
@@ -54,27 +55,28 @@ class BlocksJob(Job):
     def _written(self, events: Sequence[Json]) -> str:
         return "".join(map(event, events))
 
-    def events(self, delta: Delta) -> str:
-        return self._written(list(self._take(delta)))
+    def events(self, choice: Choice, chunk: Chunk) -> str:
+        return self._written(list(self._take(chunk)))
 
-    def response(self, choices: Sequence[Delta]) -> Json:
-        list(self._take(choices[0]))
+    def response(self, completions: Sequence[Completion]) -> Json:
+        list(self._take(completions[0]))
         return self._whole()
 
-    def _take(self, delta: Delta) -> Iterator[Json]:
-        if delta.reasoning:
-            yield from self._add("reasoning", delta.reasoning)
-        self._blank += delta.text
-        is_only_block = delta.ending and not self.blocks and not delta.calls
-        if delta.text.strip() or (delta.text and self._is_in("text")) or is_only_block:
-            text, self._blank = self._blank, ""
+    def _take(self, piece: Piece) -> Iterator[Json]:
+        if piece.reasoning:
+            yield from self._add("reasoning", piece.reasoning)
+        self._blank += piece.answer
+        is_only_block = piece.finish_reason and not self.blocks and not piece.tool_calls
+        if piece.answer.strip() or (piece.answer and self._is_in("text")) or is_only_block:
+            text = self._blank
+            self._blank = ""
             yield from self._add("text", text)
-        for call in delta.calls:
+        for call in piece.tool_calls:
             self._blank = ""
             yield from self._add("call", call.arguments, call.name)
-        if delta.ending:
-            self.ending = delta.ending
-            yield from self._close(is_whole=delta.ending.reason != "length")
+        if piece.finish_reason:
+            self.ending = self.choices[0].ending
+            yield from self._close(is_whole=piece.finish_reason != "length")
 
     def _is_in(self, kind: Kind) -> bool:
         return bool(self.blocks) and self.blocks[-1].kind == kind

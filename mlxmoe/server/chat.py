@@ -6,13 +6,13 @@ from pydantic import AfterValidator, Field
 
 from mlxmoe.server.api_errors import invalid, unsupported
 from mlxmoe.server.body import Items, Json, Strict
+from mlxmoe.server.choice import Choice, Piece
 from mlxmoe.server.completions import ChoicesJob
 from mlxmoe.server.content import refuse_new_attachment
-from mlxmoe.server.delta import Delta
 from mlxmoe.server.job import new_call_id
 from mlxmoe.server.messages import Message, choose_tools, conversation
 from mlxmoe.server.parameters import CompletionParameters, Effort, Variables, in_range_of, thinking
-from mlxmoe.stats import ToolCall
+from mlxmoe.stats import Chunk, ToolCall
 
 
 def _function_tool(tool: Json) -> Json:
@@ -98,18 +98,21 @@ class ChatJob(ChoicesJob):
 
     def opening(self) -> str:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._event({"index": index} | opening) for index in range(self.choices))
+        return "".join(self._event({"index": choice.index} | opening) for choice in self.choices)
 
-    def _content(self, delta: Delta) -> Json:
-        parts: Json = {"content": delta.text, "reasoning_content": delta.reasoning}
+    def _has_text(self, chunk: Chunk) -> bool:
+        return bool(chunk.answer or chunk.reasoning or chunk.answer_was_reasoning or chunk.tool_calls)
+
+    def _content(self, choice: Choice, piece: Piece) -> Json:
+        parts: Json = {"content": piece.answer, "reasoning_content": piece.reasoning}
         if not self.is_streamed:  # vLLM's name too; in a stream, some clients would append both
-            parts["reasoning"] = delta.reasoning
-        parts["tool_calls"] = list(map(self._call, delta.calls))
+            parts["reasoning"] = piece.reasoning
+        parts["tool_calls"] = list(map(self._call, piece.tool_calls))
         message = {key: value for key, value in parts.items() if value}
         if not self.is_streamed:
-            content = None if delta.calls and not delta.text.strip() else delta.text
+            content = None if piece.tool_calls and not piece.answer.strip() else piece.answer
             message = {"role": "assistant", "refusal": None} | message | {"content": content}
-        entries = [token.entry_with_others() for token in delta.scored]
+        entries = [token.entry_with_others() for token in choice.take_scored()]
         return {
             "delta" if self.is_streamed else "message": message,
             "logprobs": {"content": entries, "refusal": None} if self._has_logprobs else None,

@@ -10,12 +10,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
+from mlxmoe.api import PreparedRequest
 from mlxmoe.server.api_errors import APIError, invalid, unsupported
 from mlxmoe.server.body import Json
-from mlxmoe.server.delta import Delta, Deltas, Ending
+from mlxmoe.server.choice import Choice, Piece
 from mlxmoe.server.job import Job, event, new_id
 from mlxmoe.server.parameters import MAX_CHOICES, CompletionParameters, in_range_of
 from mlxmoe.server.served import ServedModel
+from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.detokenizer import decode
 from mlxmoe.text.prompts import PromptLike
 
@@ -28,16 +30,19 @@ class ChoicesJob(Job):
     def __init__(self, asked: CompletionParameters, prompts: Sequence[PromptLike]) -> None:
         super().__init__(asked, prompts, asked.options(), asked.n)
         self._streams_usage = asked.stream_options.include_usage
-        self._id, self._created = new_id(self.ID_PREFIX), int(time.time())
-        self._endings: dict[int, Ending] = {}
+        self._id = new_id(self.ID_PREFIX)
+        self._created = int(time.time())
 
     @abstractmethod
-    def _content(self, delta: Delta) -> Json: ...
+    def _has_text(self, chunk: Chunk) -> bool:
+        """True if a chunk adds anything to what this protocol shows of a reply."""
 
-    def _choice(self, delta: Delta) -> Json:
-        if delta.ending:
-            self._endings[delta.index] = delta.ending
-        return {"index": delta.index, **self._content(delta), "finish_reason": delta.ending and delta.ending.reason}
+    @abstractmethod
+    def _content(self, choice: Choice, piece: Piece) -> Json: ...
+
+    def _choice(self, choice: Choice, piece: Piece) -> Json:
+        reason = choice.ending.reason if choice.ending else None
+        return {"index": choice.index, **self._content(choice, piece), "finish_reason": reason}
 
     def _heading(self) -> Json:
         kind = self.STREAMED_OBJECT if self.is_streamed else self.OBJECT
@@ -47,9 +52,10 @@ class ChoicesJob(Job):
         return event(self._heading() | {"choices": [choice]} | ({"usage": None} if self._streams_usage else {}))
 
     def _usage(self) -> Json:
-        stats = [self._endings[index].stats for index in range(self.choices)]
+        endings = [choice.ending for choice in self.choices if choice.ending]
+        stats = [ending.stats for ending in endings]
         # A prompt counts once, as the choice that computed it saw it.
-        starts = range(0, self.choices, self.n)
+        starts = range(0, len(stats), self.n)
         prompts = [min(stats[start : start + self.n], key=lambda each: each.cached_tokens) for start in starts]
         generated = sum(each.generated_tokens for each in stats)
         return {
@@ -60,19 +66,18 @@ class ChoicesJob(Job):
                 "cached_tokens": sum(each.cached_tokens for each in prompts),
                 "disk_cached_tokens": sum(each.disk_cached_tokens for each in prompts),
             },
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(ending.reasoning_tokens for ending in self._endings.values())
-            },
+            "completion_tokens_details": {"reasoning_tokens": sum(ending.reasoning_tokens for ending in endings)},
         }
 
-    def response(self, choices: Sequence[Delta]) -> Json:
-        return self._heading() | {"choices": list(map(self._choice, choices)), "usage": self._usage()}
+    def response(self, completions: Sequence[Completion]) -> Json:
+        return self._heading() | {"choices": list(map(self._choice, self.choices, completions)), "usage": self._usage()}
 
     def opening(self) -> str:
         return ""
 
-    def events(self, delta: Delta) -> str:
-        return self._event(self._choice(delta))
+    def events(self, choice: Choice, chunk: Chunk) -> str:
+        is_news = self._has_text(chunk) or choice.scored or choice.ending
+        return self._event(self._choice(choice, chunk)) if is_news else ""
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
@@ -126,23 +131,27 @@ class TextJob(ChoicesJob):
         self._offsets: Counter[int] = Counter()
         self._characters = defaultdict[int, Any](lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
-    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
-        choices = super().prepare(served, cancel)
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[PreparedRequest]:
+        requests = super().prepare(served, cancel)
         if self._asked.echo and not cancel.is_set():
             texts = [it if isinstance(it, str) else decode(served.model.tokenizer, it) for it in self._asked.prompt]
-            self._echoes = {index: texts[index // self.n] for index in range(self.choices)}
-        return choices
+            self._echoes = {index: texts[index // self.n] for index in range(len(self.choices))}
+        return requests
 
-    def _content(self, delta: Delta) -> Json:
+    def _has_text(self, chunk: Chunk) -> bool:
+        return bool(chunk.text)
+
+    def _content(self, choice: Choice, piece: Piece) -> Json:
+        scored = choice.take_scored()
         offsets = []
-        for token in delta.scored:
-            offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(self._characters[delta.index].decode(token.spelling))
+        for token in scored:
+            offsets.append(self._offsets[choice.index])
+            self._offsets[choice.index] += len(self._characters[choice.index].decode(token.spelling))
         logprobs = {
-            "tokens": [token.text for token in delta.scored],
-            "token_logprobs": [token.logprob for token in delta.scored],
-            "top_logprobs": [{each.text: each.logprob for each in (*token.likeliest, token)} for token in delta.scored],
+            "tokens": [token.text for token in scored],
+            "token_logprobs": [token.logprob for token in scored],
+            "top_logprobs": [{each.text: each.logprob for each in (*token.likeliest, token)} for token in scored],
             "text_offset": offsets,
         }
-        text = self._echoes.pop(delta.index, "") + delta.text
+        text = self._echoes.pop(choice.index, "") + piece.text
         return {"text": text, "logprobs": None if self._asked.logprobs is None else logprobs}

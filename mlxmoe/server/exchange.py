@@ -3,19 +3,23 @@
 import asyncio
 import json
 import threading
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from mlxmoe.api import PreparedRequest
 from mlxmoe.server.api_errors import APIError, api_error_for
-from mlxmoe.server.delta import Delta, Deltas, Ending, join
+from mlxmoe.server.choice import Choice, Ending
 from mlxmoe.server.job import Job
+from mlxmoe.server.served import ServedModel
 from mlxmoe.sizes import format_size
+from mlxmoe.stats import Completion, CompletionBuilder
 
 if TYPE_CHECKING:
     from mlxmoe.server.service import Service
@@ -23,7 +27,6 @@ if TYPE_CHECKING:
 MAX_BODY_BYTES = 50_000_000  # a history has every image that an agent has read
 BODY_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
-MOST_UNSENT = 64  # deltas; with this many, the choices wait for the client to read
 ABANDONED = 499  # the status that logs commonly give to a client that has gone
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -36,32 +39,35 @@ JobKind = Callable[[bytes], Job]
 
 class Exchange:
     def __init__(self, service: "Service", scope: Scope, receive: Receive, send: Send) -> None:
-        self._service, self._scope, self._receive, self._send = service, scope, receive, send
+        self._service = service
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._room = threading.Semaphore(MOST_UNSENT)
-        self._cancel = threading.Event()
+        self._cancel = threading.Event()  # for the thread that tokenizes
         self._interruption: asyncio.Future[Exception] = self._loop.create_future()
         self._watcher: asyncio.Task[None] | None = None
         self._streamed: Job | None = None  # once the status has gone out
-        self.places = self.body_bytes = 0  # what it has of the server's limits
+        self._written_at = time.monotonic()
+        # What it has of the server's limits.
+        self.places = 0
+        self.body_bytes = 0
         self.endings: list[Ending] = []
         self.complaint = ""
 
     def end(self, reason: Exception) -> None:
-        """Wherever it is: waiting for its body, a thread, the model, a token, or its client to read."""
+        """End the request wherever it is: waiting for its body, a thread, the model, a token, or its client to read."""
         if not self._interruption.done():
             self._interruption.set_result(reason)
 
     async def run(self, kind: JobKind) -> int:
-        """Returns how it ended, as a status."""
+        """Answer the request. Returns how it ended, as a status."""
         work = asyncio.create_task(self._work(kind))
         either: list[asyncio.Future[Any]] = [work, self._interruption]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._cancel.set()
-            self._room.release(max(self.places, 1))  # for each choice that is waiting for it
             for task in filter(None, (work, self._watcher)):
                 task.cancel()
         await asyncio.wait([work])
@@ -80,14 +86,20 @@ class Exchange:
         service = self._service
         service.admit(self, places=1)
         job = await self._parse(kind)
-        service.admit(self, places=job.choices)
+        service.admit(self, places=len(job.choices))
         async with service.host.using(job.model_name) as served:
-            choices = deque(await self._loop.run_in_executor(service.checkers, job.prepare, served, self._cancel))
-            deltas = self._deltas(job, len(choices))
-            # No more than a batch at a time, so that other requests do not queue behind them all.
-            for _ in range(min(len(choices), served.batch_size)):
-                service.runners.submit(self._forward, choices)
-            return await (self._stream(job, deltas) if job.is_streamed else self._gather(job, deltas))
+            requests = await self._loop.run_in_executor(service.checkers, job.prepare, served, self._cancel)
+            if not job.is_streamed:
+                return json.dumps(job.response(await self._run_choices(job, served, requests)))
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+            self._streamed = job
+            await self._write(job.opening())
+            keeping_alive = asyncio.create_task(self._keep_alive(job))
+            try:
+                await self._run_choices(job, served, requests)
+            finally:
+                keeping_alive.cancel()
+            return job.closing()
 
     async def _parse(self, kind: JobKind) -> Job:
         body = await self._body()
@@ -115,59 +127,43 @@ class Exchange:
             pass
         self.end(ClientDisconnect())
 
-    def _forward(self, choices: deque[Deltas]) -> None:
-        """On a thread of its own, since it blocks; the engine batches the calls of all such threads."""
-        while not self._cancel.is_set():
-            try:
-                choice = choices.popleft()
-            except IndexError:
-                return
-            try:
-                with closing(choice):
-                    for delta in filter(None, choice):
-                        self._room.acquire()
-                        if self._cancel.is_set():
-                            return
-                        self._post(delta)
-            except Exception as error:
-                return self._post(error)
+    async def _run_choices(self, job: Job, served: ServedModel, requests: list[PreparedRequest]) -> list[Completion]:
+        """Write each choice's chunks to the stream; or if there is none, return the choices' completions."""
+        waiting = deque(zip(job.choices, requests, strict=False))  # a count of tokens has no requests
+        completions: dict[Choice, Completion] = {}
 
-    def _post(self, item: Delta | Exception) -> None:
-        with suppress(RuntimeError):  # the server has ended
-            self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+        async def run_in_turn() -> None:
+            while waiting:
+                choice, request = waiting.popleft()
+                builder = CompletionBuilder()
+                async with aclosing(served.reply(request, choice, job.seed_of(choice))) as chunks:
+                    async for chunk in chunks:
+                        if job.is_streamed:  # a client that does not read holds up this write, and so the reply
+                            await self._write(job.events(choice, chunk))
+                        else:
+                            builder.add(chunk)
+                assert choice.ending
+                self.endings.append(choice.ending)
+                if not job.is_streamed:
+                    completions[choice] = builder.completion(choice.ending.stats)
 
-    async def _deltas(self, job: Job, choices: int) -> AsyncIterator[Delta]:
-        while len(self.endings) < choices:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS if job.is_streamed else None):
-                    item = await self._inbox.get()
-            except TimeoutError:
+        # No more than a batch at a time, so that other requests do not queue behind them all.
+        await _run_together(run_in_turn() for _ in range(min(len(waiting), served.model.batch_size)))
+        return [completions[choice] for choice in job.choices if choice in completions]
+
+    async def _keep_alive(self, job: Job) -> None:
+        """Write to a stream whenever it has been silent for a while."""
+        while True:
+            silence = time.monotonic() - self._written_at
+            if silence < KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
+            else:
                 await self._write(job.keep_alive())
-                continue
-            if isinstance(item, Exception):
-                raise item
-            self._room.release()
-            if item.ending:
-                self.endings.append(item.ending)
-            yield item
-
-    async def _gather(self, job: Job, deltas: AsyncIterator[Delta]) -> str:
-        by_choice: dict[int, list[Delta]] = {}
-        async for delta in deltas:
-            by_choice.setdefault(delta.index, []).append(delta)
-        return json.dumps(job.response([join(by_choice[index]) for index in sorted(by_choice)]))
-
-    async def _stream(self, job: Job, deltas: AsyncIterator[Delta]) -> str:
-        await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        self._streamed = job
-        await self._write(job.opening())
-        async for delta in deltas:
-            await self._write(job.events(delta))
-        return job.closing()
 
     async def _write(self, text: str, is_last: bool = False) -> None:
         if text or is_last:
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+            self._written_at = time.monotonic()
 
     async def _finish(self, text: str) -> None:
         if self._streamed:
@@ -182,3 +178,13 @@ class Exchange:
         else:
             await refusal.response(self._scope)(self._scope, self._receive, self._send)
         return refusal.status
+
+
+async def _run_together(works: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run each as a task. The first to fail cancels the others, and its error is raised."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for work in works:
+                tasks.create_task(work)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__

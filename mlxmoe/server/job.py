@@ -9,11 +9,13 @@ from collections.abc import Sequence
 
 from pydantic_core import to_json
 
+from mlxmoe.api import PreparedRequest
 from mlxmoe.server.api_errors import APIError
 from mlxmoe.server.body import Body, Json
-from mlxmoe.server.delta import Delta, Deltas
+from mlxmoe.server.choice import Choice
 from mlxmoe.server.served import ServedModel
 from mlxmoe.sizes import format_size
+from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.prompts import PromptLike
 
 MAX_TEXT_BYTES = 8_000_000  # of what is left of a request without its images and files
@@ -26,29 +28,33 @@ class Job(ABC):
         if len(to_json([prompts, options])) > MAX_TEXT_BYTES:
             limit = format_size(MAX_TEXT_BYTES)
             raise APIError(413, "request_too_large", f"The request has over {limit} of text. Shorten the prompt.")
-        self.model_name, self.is_streamed = asked.model, asked.stream
-        self.prompts, self.options, self.n = prompts, options, n
-        self.choices = len(prompts) * n
+        self.model_name = asked.model
+        self.is_streamed = asked.stream
+        self.prompts = prompts
+        self.options = options
+        self.n = n
+        self.choices = [Choice(index) for index in range(len(prompts) * n)]
         self.prompt_tokens = 0
 
-    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[Deltas]:
-        """Checks and tokenizes each prompt, once. A choice is computed as it is iterated."""
+    def prepare(self, served: ServedModel, cancel: threading.Event) -> list[PreparedRequest]:
+        """The request of each choice that needs a reply. Each prompt is checked and tokenized once."""
         self.model_name = served.name
-        choices: list[Deltas] = []
+        requests: list[PreparedRequest] = []
         for prompt in self.prompts:
             if cancel.is_set():
                 break
-            request = served.request(prompt, self.options | {"cancel": cancel, "seed": None})
-            self.prompt_tokens += len(request[0].tokens)
-            choices += [served.reply(request, len(choices) + place, self._seed(place)) for place in range(self.n)]
-        return choices
+            request = served.prepare(prompt, self.options)
+            self.prompt_tokens += len(request.prompt.tokens)
+            requests += [request] * self.n
+        return requests
 
-    def _seed(self, choice: int) -> int | None:
-        return None if (seed := self.options.get("seed")) is None else (seed + choice) % 2**64
+    def seed_of(self, choice: Choice) -> int | None:
+        seed = self.options.get("seed")
+        return None if seed is None else (seed + choice.index % self.n) % 2**64
 
     @abstractmethod
-    def response(self, choices: Sequence[Delta]) -> Json:
-        """The whole answer."""
+    def response(self, completions: Sequence[Completion]) -> Json:
+        """The whole answer, from each choice's completion."""
 
     # A stream is the text of these, in order. The last is `closing`, or else `failure`.
 
@@ -56,7 +62,7 @@ class Job(ABC):
     def opening(self) -> str: ...
 
     @abstractmethod
-    def events(self, delta: Delta) -> str: ...
+    def events(self, choice: Choice, chunk: Chunk) -> str: ...
 
     @abstractmethod
     def keep_alive(self) -> str: ...
@@ -69,7 +75,7 @@ class Job(ABC):
 
 
 def event(content: Json) -> str:
-    """Escaped to ASCII, because some clients split lines at Unicode's separators too."""
+    """A server-sent event. It is escaped to ASCII, because some clients split lines at Unicode's separators too."""
     name = f"event: {content['type']}\n" if "type" in content else ""
     return f"{name}data: {json.dumps(content)}\n\n"
 
@@ -79,5 +85,5 @@ def new_id(prefix: str) -> str:
 
 
 def new_call_id() -> str:
-    """Mistral's templates accept only nine letters and digits."""
+    """A tool call's id: nine letters and digits, as Mistral's templates accept no other."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

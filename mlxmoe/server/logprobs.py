@@ -1,6 +1,7 @@
 """Tokens with their log-probabilities, as OpenAI reports them."""
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -9,6 +10,7 @@ from mlxmoe.stats import Chunk
 from mlxmoe.text.detokenizer import spell
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+KEPT_SPELLINGS = 16_384
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,16 @@ class Scored:
         return self.entry() | {"top_logprobs": [other.entry() for other in self.likeliest]}
 
 
-def score(chunk: Chunk, tokenizer: TokenizerWrapper) -> tuple[Scored, ...]:
-    """Nothing, if it was not asked for or the token only ends the reply."""
-    if chunk.logprob is None or chunk.token in tokenizer.eos_token_ids:
-        return ()
-    likeliest = tuple(Scored(spell(token, tokenizer), max(value, IMPOSSIBLE)) for token, value in chunk.top_logprobs)
-    return (Scored(spell(chunk.token, tokenizer), max(chunk.logprob, IMPOSSIBLE), likeliest),)
+class Scorer:
+    """Spells out the tokens of chunks' logprobs. It remembers spellings, since it runs on the event loop."""
+
+    def __init__(self, tokenizer: TokenizerWrapper) -> None:
+        self._end_tokens = tokenizer.eos_token_ids
+        self._spell = lru_cache(KEPT_SPELLINGS)(partial(spell, tokenizer=tokenizer))
+
+    def score(self, chunk: Chunk) -> list[Scored]:
+        """A chunk's token with its logprobs. Empty if they were not asked for, or the token only ends the reply."""
+        if chunk.logprob is None or chunk.token in self._end_tokens:
+            return []
+        likeliest = tuple(Scored(self._spell(token), max(value, IMPOSSIBLE)) for token, value in chunk.top_logprobs)
+        return [Scored(self._spell(chunk.token), max(chunk.logprob, IMPOSSIBLE), likeliest)]

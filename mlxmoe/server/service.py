@@ -16,12 +16,12 @@ MAX_BODIES_BYTES = 256_000_000  # of all the requests in progress
 
 class Service:
     def __init__(self, host: ModelHost, max_requests: int) -> None:
-        self.host, self._max_requests = host, max_requests
+        self.host = host
+        self._max_requests = max_requests
         self._exchanges: set[Exchange] = set()
         self._is_ending = False
         self.parsers = ThreadPoolExecutor(1, "mlxmoe-parse")  # so a refusal never waits behind a long prompt
         self.checkers = ThreadPoolExecutor(CHECKERS, "mlxmoe-check")
-        self.runners = ThreadPoolExecutor(max_requests, "mlxmoe-reply")
         host.metrics.in_progress.set_function(self.places_taken)
 
     def places_taken(self) -> int:
@@ -44,7 +44,8 @@ class Service:
             raise APIError(503, "overloaded", "The server has too many large requests. Try again shortly.")
 
     async def complete(self, kind: JobKind, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, started = Exchange(self, scope, receive, send), time.perf_counter()
+        exchange = Exchange(self, scope, receive, send)
+        started = time.perf_counter()
         self._exchanges.add(exchange)
         try:
             status = await exchange.run(kind)
@@ -61,7 +62,7 @@ class Service:
             exchange.end(shutting_down())
 
     def close(self) -> None:
-        for threads in (self.parsers, self.checkers, self.runners):
+        for threads in (self.parsers, self.checkers):
             threads.shutdown(wait=False, cancel_futures=True)
         self.host.close()
 

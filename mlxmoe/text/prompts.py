@@ -8,7 +8,7 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.errors import OptionError
-from mlxmoe.options import GenerationOptions, is_whole
+from mlxmoe.options import GenerationOptions
 from mlxmoe.text import history
 from mlxmoe.text.chat_template import ChatLayout, lay_out, reply_form
 from mlxmoe.text.constraints import Stage, compile_stages
@@ -16,6 +16,7 @@ from mlxmoe.text.control_tokens import BREAK, ControlTokens
 from mlxmoe.text.detokenizer import CONTEXT, decode
 from mlxmoe.text.reasoning import reasoning_syntax
 from mlxmoe.text.reply import ReplyForm
+from mlxmoe.tokens import common_length, token_ids
 
 Messages = Sequence[Mapping[str, Any]]
 PromptLike = str | Messages | Sequence[int]
@@ -40,20 +41,6 @@ class Prompt:
     is_raw: bool = False  # plain text or token ids, rather than a conversation
     form: ReplyForm = field(default_factory=ReplyForm)
     stages: tuple[Stage, ...] = ()  # of its constraint, if it has one
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def token_ids(ids: Any, vocabulary: int) -> list[int]:
-    values = ids.tolist() if hasattr(ids, "tolist") else ids
-    if not isinstance(values, Sequence) or isinstance(values, str | bytes) or not all(map(is_whole, values)):
-        raise OptionError(f"Token ids must be a flat list of whole numbers, not {values!r:.60}.")
-    for token in values:
-        if not 0 <= token < vocabulary:
-            raise OptionError(f"The token id {token} is out of range: this vocabulary runs from 0 to {vocabulary - 1}.")
-    return [int(token) for token in values]
 
 
 def make_prompt(

@@ -244,7 +244,7 @@ def test_one_replys_failure_or_cancelling_spares_the_others(tmp_path, backend):
         good = [entry | {"stop": [3]} for entry in ENTRIES[:2]]
         broken = {"prompt": [9], "logits_processors": [lambda *_: 1 / 0]}
         entries, client = [{"prompt": [9, 3]}, {"prompt": [9], "cancel": cancel}, broken, *good], client_of(model)
-        outcomes = client.gather(enumerate(client.request(*split_entry(entry, {})) for entry in entries))
+        outcomes = client.gather(enumerate(client.prepare(*split_entry(entry, {})) for entry in entries))
         bad, cancelled, raised, *rest = dict(sorted(outcomes)).values()
         assert "not a number" in str(bad)
         assert isinstance(raised, ZeroDivisionError)

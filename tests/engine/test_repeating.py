@@ -10,7 +10,7 @@ import pytest
 
 import mlxmoe
 from mlxmoe.decoders import library
-from mlxmoe.engine.draft_costs import DraftCosts
+from mlxmoe.engine.speculative.costs import DraftCosts
 from mlxmoe.kernels import mlx_backend
 from mlxmoe.kv.keys import BLOCK
 from mlxmoe.memory.footprint import Footprint

@@ -4,8 +4,8 @@ import pytest
 import mlxmoe
 from mlxmoe.decoders import library
 from mlxmoe.engine import engine
-from mlxmoe.engine.draft_costs import DraftCosts
-from mlxmoe.engine.drafter import CATCH_UP, Drafter
+from mlxmoe.engine.speculative.costs import DraftCosts
+from mlxmoe.engine.speculative.prompt_lookup import CATCH_UP, PromptLookup
 from mlxmoe.kv.snapshots import INTERVAL
 from tests.support import tiny
 from tests.support.families import VOCABULARY
@@ -30,7 +30,7 @@ def guess_from(monkeypatch, truth, wrong_every=7):
         draft = spoiled[len(tokens) : len(tokens) + min(most, 1 + len(tokens) % 6)]
         return draft, np.ones(len(draft))
 
-    monkeypatch.setattr(Drafter, "guess", guess)
+    monkeypatch.setattr(PromptLookup, "guess", guess)
 
 
 def assert_lossless(model, monkeypatch, prompt=PROMPT, **options):
@@ -155,19 +155,19 @@ def test_a_guess_is_what_followed_the_longest_latest_match():
 
     rng = np.random.default_rng(0)
     for _ in range(20):
-        drafter, tokens = Drafter(()), []
+        drafter, tokens = PromptLookup(()), []
         for count in rng.choice([1, 1, 1, 4, CATCH_UP + 9], 12):
             tokens += rng.integers(4, size=count).tolist()
             assert drafter.guess(tokens, 5)[0] == by_search(tokens)
 
 
 def test_a_guess_stops_before_an_end_token():
-    assert Drafter({9}).guess([1, 2, 3, 4, 9, 5, 1, 2], 6)[0] == [3, 4]
+    assert PromptLookup({9}).guess([1, 2, 3, 4, 9, 5, 1, 2], 6)[0] == [3, 4]
 
 
 def test_trust_follows_the_record():
     def chance(text):
-        drafter = Drafter(())
+        drafter = PromptLookup(())
         return [drafter.guess(text[:end], 1)[1] for end in range(1, len(text) + 1)][-1][0]
 
     misleading = [token for number in range(100, 130) for token in (1, 2, 3, number)] + [1, 2, 3]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.text.prompts import common_length
+from mlxmoe.tokens import common_length
 from tests.support import tiny
 from tests.support.families import MAIN, OTHERS
 from tests.support.passes import prefills, record_passes

@@ -120,7 +120,7 @@ def test_a_stream_is_kept_alive_and_can_fail(server, monkeypatch):
         until(lambda: not server.server._service._exchanges)
         stream = server.anthropic.messages.create(**ASKED, stream=True)
         (running,) = server.server._service._exchanges
-        running._post(mlxmoe.Error("It broke."))
+        server.server.servers[0].get_loop().call_soon_threadsafe(running.end, mlxmoe.Error("It broke."))
         with pytest.raises(anthropic.APIStatusError, match="It broke"):
             list(stream)
 

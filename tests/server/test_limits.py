@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 
-from mlxmoe.engine.client import Client
 from mlxmoe.engine.sequence import Status
+from mlxmoe.generation.client import Client
 from mlxmoe.server import connection, listening, service, status_line
 from tests.support.passes import record_passes, steps
 from tests.support.serving import CHAT, PATIENCE, Caller, said, serving, serving_apart, until
@@ -37,14 +37,14 @@ def until_stalled(server):
     def is_stalled():
         sequences = list(server.model._engine.scheduler.sequences)
         is_full = any(each.flow.write_paused for each in list(server.server.server_state.connections))
-        return is_full and sequences and all(each.asked <= each.sent for each in sequences)
+        return is_full and sequences and all(each.reader.backlog >= 0 for each in sequences)
 
     until(is_stalled)
 
 
 def test_choices_share_a_prompt_and_count_as_many(olmoe, monkeypatch):
-    tokenized, request = [], Client.request
-    monkeypatch.setattr(Client, "request", lambda *call: tokenized.append(call) or request(*call))
+    tokenized, request = [], Client.prepare
+    monkeypatch.setattr(Client, "prepare", lambda *call: tokenized.append(call) or request(*call))
     with serving(olmoe, max_requests=6, batch_size=2) as server:
         with pytest.raises(openai.BadRequestError, match="--max-requests"):
             server.chat(n=7)
@@ -59,14 +59,14 @@ def test_choices_share_a_prompt_and_count_as_many(olmoe, monkeypatch):
 
 
 def test_a_client_that_leaves_is_not_tokenized_further(server, monkeypatch):
-    has_left, tokenized, request = threading.Event(), [], Client.request
+    has_left, tokenized, request = threading.Event(), [], Client.prepare
 
     def slow_request(*call):
         tokenized.append(call)
         has_left.wait()
         return request(*call)
 
-    monkeypatch.setattr(Client, "request", slow_request)
+    monkeypatch.setattr(Client, "prepare", slow_request)
     with ExitStack() as clients:
         clients.callback(has_left.set)
         clients.callback(server.until_busy_with, 0)
@@ -131,7 +131,7 @@ def test_stopping_ends_requests_in_every_state(olmoe, monkeypatch):
         opened.callback(resume.set)
         opened.enter_context(server.connect(FLOOD, receives=4096))
         until_stalled(server)
-        monkeypatch.setattr(Client, "request", lambda *_: resume.wait())
+        monkeypatch.setattr(Client, "prepare", lambda *_: resume.wait())
         unsent = opened.enter_context(server.connect({}, length=99))
         checked = [opened.enter_context(server.connect({"messages": said("Hi")})) for _ in range(service.CHECKERS + 1)]
         until(lambda: server.metrics()["requests_in_progress"] == len(checked) + 2)

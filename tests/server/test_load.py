@@ -28,7 +28,7 @@ def gathering(server, monkeypatch):
 
     def wait_for(count):
         def gated():
-            if sum(each.asked > 0 and not each.stop_on[0].is_set() for each in engine.scheduler.sequences) < count:
+            if sum(not each.is_cancelled for each in engine.scheduler.sequences) < count:
                 return False
             engine.thread.step = engine.step
             return True
@@ -184,5 +184,8 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         before, memory_before = census(range(100))
         after, memory_after = census(range(100, 500))
     # A leak for each request of even the rarest kind would add 50.
-    assert max((after - before)[name] for name in ("Exchange", "ChatJob", "Delta", "Sequence", "Cache", "Task")) < 20
+    assert (
+        max((after - before)[name] for name in ("Exchange", "ChatJob", "Choice", "Reply", "Sequence", "Cache", "Task"))
+        < 20
+    )
     assert memory_after - memory_before < 30_000_000

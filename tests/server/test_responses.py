@@ -95,7 +95,7 @@ def test_a_stream_is_kept_alive_and_can_fail(server, monkeypatch):
         stream = server.client.responses.create(**ASKED, stream=True)
         assert [next(stream).type for _ in range(4)][1:] == ["response.in_progress"] * 3
         (running,) = server.server._service._exchanges
-        running._post(mlxmoe.Error("It broke."))
+        server.server.servers[0].get_loop().call_soon_threadsafe(running.end, mlxmoe.Error("It broke."))
         failed = EVENT.validate_python(list(stream)[-1].model_dump(), strict=True)
     assert (failed.type, failed.response.status, failed.response.error.message) == (
         "response.failed",

@@ -65,7 +65,7 @@ class Caller:
         seen, engine = [], self.model._engine
 
         def add(request, *rest):
-            seen.append(self.model.tokenizer.decode(request[0].tokens))
+            seen.append(self.model.tokenizer.decode(request.tokens))
             return type(engine).add(engine, request, *rest)
 
         engine.add = add

@@ -11,9 +11,9 @@ import mlxmoe
 from mlxmoe.server.parameters import thinking
 from mlxmoe.text import template, template_sandbox
 from mlxmoe.text.history import checked
-from mlxmoe.text.prompts import common_length
 from mlxmoe.text.template_limits import Limits
 from mlxmoe.text.thinking import EFFORTS
+from mlxmoe.tokens import common_length
 from tests.support.replies import tool
 from tests.text.test_real_templates import (
     CALLERS,

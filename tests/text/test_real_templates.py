@@ -14,8 +14,9 @@ from mlxmoe.options import GenerationOptions
 from mlxmoe.text.chat_template import lay_out, reply_form
 from mlxmoe.text.constraints import compile_stages
 from mlxmoe.text.history import checked as checked_message
-from mlxmoe.text.prompts import common_length, make_prompt
+from mlxmoe.text.prompts import make_prompt
 from mlxmoe.text.template import Template
+from mlxmoe.tokens import common_length
 from tests.support.families import VOCABULARY
 from tests.support.replies import read, refused_part, tool
 from tests.support.running import refuses

@@ -13,19 +13,22 @@ from mlxmoe.kernels.dtypes import HostArray
 # Costs are for each drafted token, in plain steps.
 PRIOR = 0.3
 HIGHEST = 1.5  # a pass that seems dearer was held up by something else
-LEARNING, FORGETTING = 0.3, 0.005  # at each draft, and at each plain step, so that a bad spell does not last
+LEARNING = 0.3  # the weight of each draft's time
+FORGETTING = 0.005  # at each plain step, so that a bad spell does not last
 LEAST_GAIN = 1.1
-LEAST_STEPS, MOST_STEPS = 3, 9  # whose median is a plain step's time
+# A plain step's time is the median of the last few.
+LEAST_STEPS = 3
+MOST_STEPS = 9
 
 
 class DraftCosts:
     def __init__(self, longest: int) -> None:
-        self.longest, self._lengths = longest, np.arange(1, longest + 1)
+        self._lengths = np.arange(1, longest + 1)
         self._per_token = np.full(longest, PRIOR)  # by the draft's length
         self._steps: deque[float] = deque(maxlen=MOST_STEPS)
 
     def start_reply(self) -> None:
-        """Its steps take a time of their own, as its context has its own length."""
+        """Forget the plain steps' times, which depend on the length of a reply's context."""
         self._steps.clear()
 
     @property
@@ -33,7 +36,7 @@ class DraftCosts:
         return len(self._steps) >= LEAST_STEPS
 
     def note(self, drafted: int, seconds: float) -> None:
-        """The time of a decode step of one sequence."""
+        """Learn from the time of a decode step of one sequence, which checked `drafted` guesses."""
         if not drafted:
             self._steps.append(seconds)
             self._per_token += FORGETTING * (PRIOR - self._per_token)
@@ -43,11 +46,12 @@ class DraftCosts:
         self._per_token += LEARNING * likeness * (cost - self._per_token)
 
     def best_length(self, chances: HostArray, recomputes: bool) -> int:
-        """For the most tokens a second; 0 if no draft pays. `chances` are that it is right up to each token.
+        """The draft length that promises the most tokens a second, or 0 if no draft pays.
 
         `recomputes` is whether a wrong draft costs another pass, over the tokens that were right.
         """
-        if not (count := len(chances)) or not self.has_baseline:
+        count = len(chances)
+        if not count or not self.has_baseline:
             return 0
         costs = 1 + (self._per_token * self._lengths)[:count]
         if recomputes:

@@ -1,0 +1,49 @@
+"""What goes into the engine and what comes out of it: tokens, and never text."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from mlxmoe.options import GenerationOptions
+from mlxmoe.stats import Stats
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: list[int]  # of the prompt
+    settled: int  # how many of them the same conversation's next prompt will begin with
+    end_tokens: frozenset[int]
+    options: GenerationOptions
+    stages: tuple[Any, ...] = ()  # of its constraint, if it has one
+
+
+class Token(NamedTuple):
+    """One token of a reply."""
+
+    id: int
+    finish_reason: Literal["stop", "length"] | None  # an end token, or the last that the reply has room for
+    stats: Stats
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Reader(Protocol):
+    """Takes one reply from the engine, on the engine's thread and between its passes.
+
+    An error that `report_prefill` or `take` raises ends this reply, and no other.
+    """
+
+    stop_on: list[threading.Event]  # any of them cancels the reply
+
+    @property
+    def backlog(self) -> float:
+        """How many more tokens and reports the reader has had than it has asked for. Below 0, it is waiting."""
+
+    def report_prefill(self, done: int, total: int) -> None:
+        """Hear that `done` of the prompt's tokens are computed."""
+
+    def take(self, token: Token) -> bool:
+        """Take the reply's next token. Returning True makes it the last, as a stop string does."""
+
+    def end(self, error: BaseException | None) -> None:
+        """Hear that the reply has left the engine: finished, cancelled or failed. This must not raise."""

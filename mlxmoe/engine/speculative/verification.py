@@ -1,0 +1,37 @@
+"""Checks a draft against the model, and takes the wrong guesses out of the cache.
+
+A guess is right only if it is the token that the reply's own sampler draws. The sampler sees just the rows that plain
+steps would have given it, so the reply, its random draws and its grammar are the same with any draft or none.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from mlxmoe.engine.runner import Batch, ModelRunner
+from mlxmoe.engine.sampler import SamplerOutput
+from mlxmoe.engine.sequence import Sequence
+
+
+def verify(
+    runner: ModelRunner, sequence: Sequence, draft: list[int], stop_on: list[threading.Event]
+) -> list[SamplerOutput]:
+    """A sample for each right guess, and then one for the model's own next token."""
+    cache = sequence.cache
+    assert cache is not None
+    mark = None if runner.model.decoder.can_drop_draft(cache) else cache.mark()
+    batch = Batch([cache], [[sequence.tokens[-1], *draft]], True, stop_on, is_draft=True)
+    logits = runner.forward(batch).logits
+    rows: Any = logits if runner.model.backend.is_lazy else np.asarray(logits)
+    samples = [sequence.sampler(rows[:1])]
+    for row, guess in enumerate(draft, 1):
+        if samples[-1].error or samples[-1].token.item() != guess:
+            break
+        samples.append(sequence.sampler(rows[row : row + 1]))
+    wrong = len(draft) + 1 - len(samples)
+    if wrong and mark:
+        cache.return_to(mark)  # the scheduler will have the right guesses computed again
+    elif wrong:
+        cache.drop_last(wrong)
+    return samples
