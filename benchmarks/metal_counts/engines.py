@@ -16,9 +16,9 @@ import mlxmoe
 from benchmarks.metal_counts.models import Family
 from benchmarks.metal_counts.stand_ins import TOKEN, Routing, StandIns
 from benchmarks.metal_counts.tally import Tally, summary
-from mlxmoe.engine.draft_costs import DraftCosts
-from mlxmoe.engine.drafter import Drafter
 from mlxmoe.engine.runner import ModelRunner
+from mlxmoe.engine.speculative.costs import DraftCosts
+from mlxmoe.engine.speculative.prompt_lookup import PromptLookup
 from mlxmoe.kernels.metal import check
 from mlxmoe.options import LoadOptions
 
@@ -97,7 +97,7 @@ class Counter:
         before = model.stats()
         with (
             mock.patch.object(ModelRunner, "forward", counted_forward),
-            mock.patch.object(Drafter, "guess", lambda _, __, most: (GUESSES[:most], np.ones(4)[:most])),
+            mock.patch.object(PromptLookup, "guess", lambda _, __, most: (GUESSES[:most], np.ones(4)[:most])),
             mock.patch.object(DraftCosts, "best_length", lambda _, chances, *__, **___: len(chances)),
             mock.patch.object(DraftCosts, "note", lambda *_, **__: None),
             self.tally.counting(),
