@@ -16,8 +16,8 @@ from mlxmoe.kernels.dtypes import HostArray, mlx_type
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, OnHalves, Projection, Weights
-from mlxmoe.kernels.metal import check
-from mlxmoe.kernels.metal.blocks import TILES_FROM, BlockEmbedding, BlockLinear, BlockMultiLinear, Blocks
+from mlxmoe.kernels.metal import check, library
+from mlxmoe.kernels.metal.blocks import BUFFER_FROM, ROWS_FROM, BlockEmbedding, BlockLinear, BlockMultiLinear, Blocks
 from mlxmoe.kernels.metal.router import with_router_kernel
 from mlxmoe.kernels.metal.trellis import Trellises, TrellisLinear
 from mlxmoe.patches import override
@@ -49,7 +49,7 @@ class MlxBackend:
             if len(weights.shape) == 3:
                 return BlockMultiLinear(weights)
             layer = BlockEmbedding if isinstance(original, nn.Embedding) else BlockLinear
-            return layer(weights, self._dtype or mx.float32)
+            return layer(weights, self._dtype or mx.float32, self._context, is_head)
         return fill_layer(original, weights, self._dtype)
 
     def experts(self, mlp: ExpertMlp) -> ExpertKernel:
@@ -137,13 +137,13 @@ class _Rows:
             return self.slots.flatten(), mx.arange(self.slots.size, dtype=mx.uint32).reshape(self.slots.shape)
         return self.distinct
 
-    def fill_tiles(self, slot_count: int) -> bool:
-        """Whether they are sorted, and each slot in use has enough of them to be worth decoding for all at once."""
-        if self.order is None:
-            return False
-        if self.needs_sorted_kernel:
-            return True
-        return self.slots.size >= TILES_FROM * (slot_count if self.distinct is None else self.distinct[0].size)
+    def per_slot(self, slot_count: int) -> float:
+        """The mean number of rows for each slot in use. Unless the host knows which those are, all are taken to be."""
+        return self.slots.size / (slot_count if self.distinct is None else self.distinct[0].size)
+
+    def share_decoding(self, slot_count: int) -> bool:
+        """Whether the rows are sorted, and each slot in use has enough of them to be worth decoding for all at once."""
+        return self.order is not None and (self.needs_sorted_kernel or self.per_slot(slot_count) >= ROWS_FROM)
 
 
 def _in_order(arrays: Mapping[str, mx.array]) -> tuple[mx.array, Any, mx.array | None]:
@@ -221,19 +221,34 @@ class _TrellisProduct:
 
 
 class _BlockProduct:
-    def __init__(self, projection: Projection) -> None:
-        self.blocks, self._scale, self._bias = Blocks(projection.weights), projection.scale, projection.bias
+    def __init__(self, projection: Projection, context: ForwardContext) -> None:
+        self.blocks = Blocks(projection.weights)
+        self._scale = projection.scale
+        self._bias = projection.bias
+        self._context = context
 
     def __call__(self, x: mx.array, rows: _Rows, sources: mx.array | None) -> mx.array:
-        multiply = self.blocks.by_tiles if rows.fill_tiles(self.blocks.count) else self.blocks.by_vectors
-        return _scaled_and_biased(multiply(x, rows.slots), self._scale, self._bias, rows).astype(x.dtype)
+        blocks = self.blocks
+        context = self._context
+        # A pass that must repeat keeps to one kernel, however many rows it has.
+        may_buffer = not (context.is_decoding or context.must_repeat)
+        if not rows.share_decoding(blocks.count):
+            y = blocks.by_vectors(x, rows.slots)
+        elif may_buffer and rows.per_slot(blocks.count) >= BUFFER_FROM:
+            used, places = rows.distinct or (library.numbers(blocks.count, 1), rows.slots)
+            y = blocks.by_buffer(x, used, places, context)
+        else:
+            y = blocks.by_rows(x, rows.slots)
+        return _scaled_and_biased(y, self._scale, self._bias, rows).astype(x.dtype)
 
 
-def _product(projection: Projection, most_gathered: int) -> _GatheredProduct | _TrellisProduct | _BlockProduct:
+def _product(
+    projection: Projection, most_gathered: int, context: ForwardContext
+) -> _GatheredProduct | _TrellisProduct | _BlockProduct:
     encoding = projection.weights.encoding
     if isinstance(encoding, Exl3):
         return _TrellisProduct(projection)
-    return _BlockProduct(projection) if encoding.block else _GatheredProduct(projection, most_gathered)
+    return _BlockProduct(projection, context) if encoding.block else _GatheredProduct(projection, most_gathered)
 
 
 def _is_plain_swiglu(mlp: ExpertMlp) -> bool:
@@ -247,7 +262,7 @@ class _Experts:
         self._context = context
         down = mlp.down.weights
         self._most_gathered = most_gathered = max(1, GATHER_BYTES // down.encoding.nbytes(down.shape[1:]))
-        *self._gate_up, self._down = (_product(each, most_gathered) for each in (*mlp.gate_up, mlp.down))
+        *self._gate_up, self._down = (_product(each, most_gathered, context) for each in (*mlp.gate_up, mlp.down))
         self._activation = mlp.activation
         blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
         self._fused = blocks if _is_plain_swiglu(mlp) else []  # up and gate, if one kernel does them and the activation
@@ -263,7 +278,7 @@ class _Experts:
             x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
         else:
             x, tokens, own = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]], None, None  # [rows, 1, D]
-        if self._fused and not rows.fill_tiles(self._fused[0].count):
+        if self._fused and not rows.share_decoding(self._fused[0].count):
             hidden = self._fused[0].by_vectors(x, rows.slots, gate=self._fused[-1])
         else:
             products = []

@@ -154,35 +154,27 @@ template <typename T> T simd_sum(T x, SHIM_LINE) {
 template <typename T> T simd_min(T x, SHIM_LINE) { return shim::reduce(x, min<T>, line); }
 template <typename T> T simd_max(T x, SHIM_LINE) { return shim::reduce(x, max<T>, line); }
 
-// An 8 by 8 matrix that a SIMD group holds between its lanes. Here lane n has elements 2n and 2n + 1, in row order.
+// An 8 by 8 matrix that a SIMD group holds between its lanes, two neighbours in a row each. Their places on Apple's
+// GPUs are those of `get_coord` in MLX's steel/gemm/mma.h.
 struct simdgroup_float8x8 {
     float2 own;
+    float2 &thread_elements() { return own; }
 };
-typedef __attribute__((address_space(3))) float shim_shared_float;
-inline ulong shim_place(ulong stride) {
-    uint lane = shim::self().thread_index_in_simdgroup;
-    return lane / 4 * stride + lane % 4 * 2;
-}
+inline uint shim_lane_at(uint row, uint column) { return row / 4 * 16 + column / 4 * 8 + row % 4 * 2 + column / 2 % 2; }
 template <typename T, int Columns, int Rows> simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
     static_assert(__is_same(T, float) && Columns == 8 && Rows == 8);
     return {{value, value}};
-}
-inline void simdgroup_load(simdgroup_float8x8 &to, const shim_shared_float *from, ulong stride) {
-    from += shim_place(stride);
-    to.own = float2{from[0], from[1]};
-}
-inline void simdgroup_store(simdgroup_float8x8 from, shim_shared_float *to, ulong stride) {
-    to += shim_place(stride);
-    to[0] = from.own.x, to[1] = from.own.y;
 }
 inline void simdgroup_multiply_accumulate(simdgroup_float8x8 &result, simdgroup_float8x8 a, simdgroup_float8x8 b,
                                           simdgroup_float8x8 c, SHIM_LINE) {
     float4 both = {a.own.x, a.own.y, b.own.x, b.own.y};
     const shim::Exchange &all = shim::wait_for_simdgroup(&both, sizeof both, line);
     uint lane = shim::self().thread_index_in_simdgroup;
+    uint row = (lane / 4 & 4) + lane / 2 % 4;
+    uint column = (lane / 4 & 2) * 2 + lane % 2 * 2;
     for (uint k = 0; k < 8; k++)
-        c.own += shim::of_lane<float4>(all, lane / 4 * 4 + k / 2)[k % 2] *
-                 shim::of_lane<float4>(all, k * 4 + lane % 4).zw;
+        c.own += shim::of_lane<float4>(all, shim_lane_at(row, k))[k % 2] *
+                 shim::of_lane<float4>(all, shim_lane_at(k, column)).zw;
     result = c;
 }
 } // namespace metal

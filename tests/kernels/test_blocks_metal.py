@@ -17,6 +17,7 @@ from mlxmoe.bench import kernels as timing
 from mlxmoe.cli import selftest
 from mlxmoe.kernels.encodings import BLOCKS, Encoding
 from mlxmoe.kernels.interface import ExpertMlp, ForwardContext, Projection
+from mlxmoe.kernels.metal import blocks as block_kernels
 from mlxmoe.kernels.metal import check, library
 from mlxmoe.kernels.metal.blocks import KINDS, Blocks
 from mlxmoe.kernels.mlx_backend import MlxBackend
@@ -69,7 +70,7 @@ def test_each_type(kind):
 
     x, slots = mx.array(normal(9, decoded.shape[-1]) / 8).astype(dtype), np.array([0, 0, 0, 1, 2, 2, 2, 2, 2])
     expected = np.einsum("ri,roi->ro", floats(x), decoded[slots])[:, None]
-    for multiply in (blocks.by_vectors, blocks.by_tiles):
+    for multiply in (blocks.by_vectors, blocks.by_rows):
         assert relative_error(floats(multiply(x, mx.array(slots))), expected) < (5e-4 if dtype == mx.float16 else 4e-3)
 
 
@@ -79,19 +80,79 @@ def test_the_check_passes(kind, dtype):
 
 
 @on_the_shim
-@pytest.mark.parametrize("counts", [[97], [32, 32, 1], [1, 64, 0, 31, 33], [5, 1, 1, 1, 30, 2]], ids=str)
-def test_a_matrix_is_decoded_once_for_each_32_of_its_rows(dispatches, counts):
-    weights, decoded = sample("MXFP4", (len(counts), 64, 32))
+def test_the_first_load_compiles_seven_kernels_for_a_type_and_running_compiles_no_more(tmp_path, shim, monkeypatch):
+    programs, launch = set(), shim._run
+    monkeypatch.setattr(shim, "_run", lambda name, *more: programs.add(name) or launch(name, *more))
+    with mlxmoe.load(write(tmp_path, lambda _: "MXFP4"), backend="mlx", dtype="bfloat16") as model:
+        assert len(programs) == 7
+        for count in (1, 2, 9):
+            model.forward(tiny.IDS[:count], model.new_cache())
+    assert len(programs) == 7
+
+
+@on_the_shim
+@pytest.mark.parametrize("counts", [[49], [16, 16, 1], [1, 32, 0, 15, 17], [5, 1, 1, 1, 14, 2]], ids=str)
+def test_a_matrix_is_decoded_once_for_each_16_of_its_rows(dispatches, counts):
+    weights, decoded = sample("MXFP4", (len(counts), 32, 64))
     slots = np.repeat(np.arange(len(counts)), counts)
-    x = normal(len(slots), 32)
-    y = Blocks(weights).by_tiles(mx.array(x), mx.array(slots))
+    x = normal(len(slots), 64)
+    y = Blocks(weights).by_rows(mx.array(x), mx.array(slots))
     assert relative_error(y[:, 0], np.einsum("ri,roi->ro", x, decoded[slots])) < 1e-6
-    tiles = sum(-(-count // 32) for count in counts)
-    # The two runs of a block go to different SIMD groups, and each loads all of its bytes.
-    assert dispatches == [("mlxmoe_blocks_tiles_MXFP4", 2 * tiles * weights.encoding.nbytes((64, 32)))]
+    tiles = sum(-(-count // 16) for count in counts)
+    assert dispatches == [("mlxmoe_blocks_rows_MXFP4", tiles * weights.encoding.nbytes((32, 64)))]
 
 
-@pytest.mark.parametrize("tokens", [1, 32, 70], ids=["unsorted", "sorted", "tiles"])
+@on_the_shim
+@pytest.mark.parametrize("rows", [2, 7, 8, 9, 16])
+def test_a_few_rows_read_a_matrix_once_with_many_threadgroups(dispatches, shim, monkeypatch, rows):
+    """The rows have a real model's length. One of 2,048 outputs has 16 times the threadgroups: 128."""
+    launches, launch = [], shim._run
+    monkeypatch.setattr(shim, "_run", lambda *given: launches.append(given[-1]) or launch(*given))
+    weights, decoded = sample("Q4_K", (128, 2048))
+    x = normal(1, rows, 2048)
+    y = MlxBackend("float32").layer(None, weights, is_head=False)(mx.array(x))
+    assert relative_error(y, x @ decoded.T) < 1e-5
+    assert dispatches == [("mlxmoe_blocks_rows_Q4_K", weights.encoding.nbytes(weights.shape))]
+    (sizes,) = launches
+    assert np.prod(sizes[:3]) // np.prod(sizes[3:]) >= 128 // 16
+    assert np.prod(sizes[3:]) >= 4 * 32
+
+
+@pytest.mark.parametrize("slots", ["dense", "mapped", "pooled"])
+def test_a_prefill_decodes_each_weight_once_into_a_bounded_buffer(monkeypatch, slots):
+    buffers, submitted, lookup = [], [], Blocks.lookup
+    monkeypatch.setattr(Blocks, "lookup", lambda *given: buffers.append(lookup(*given)) or buffers[-1])
+    monkeypatch.setattr(block_kernels, "BUFFER_BYTES", 2 * 64 * 64 * 4)
+    monkeypatch.delattr(Blocks, "by_rows")
+    context = ForwardContext()
+    context.submit = lambda tokens, arrays: submitted.append(len(buffers))
+    backend, x = MlxBackend("float32", context), normal(150, 64)
+    if slots == "dense":
+        weights, decoded = sample("MXFP4", (300, 64))
+        y, expected, used = backend.layer(None, weights, is_head=False)(mx.array(x)), x @ decoded.T, decoded.size
+    else:
+        count = 2 if slots == "mapped" else 5
+        (wide, first), (narrow, second) = sample("MXFP4", (count, 64, 64)), sample("MXFP4", (count, 200, 64))
+        kernel = backend.experts(ExpertMlp([Projection(wide)], mx.abs, Projection(narrow)))
+        chosen = np.random.default_rng(0).integers(0, 2, (150, 1), np.uint32)
+        places = chosen if slots == "mapped" else 4 - 3 * chosen
+        y = kernel(mx.array(x), mx.array(chosen), None if slots == "mapped" else places)
+        expected = np.einsum("tkf,tkdf->tkd", np.abs(np.einsum("td,tkfd->tkf", x, first[places])), second[places])
+        used = 2 * (64 + 200) * 64
+    assert relative_error(y, expected) < 1e-5
+    assert sum(each.size for each in buffers) == used
+    assert max(each.nbytes for each in buffers) <= block_kernels.BUFFER_BYTES
+    assert submitted == list(range(1, len(buffers) + 1))
+
+
+def test_a_prefill_without_logits_does_not_submit_the_head():
+    context = ForwardContext()
+    context.wants_logits = False
+    context.submit = lambda tokens, arrays: pytest.fail("the head was submitted")
+    MlxBackend("float32", context).layer(None, sample("MXFP4", (16, 64))[0], is_head=True)(mx.array(normal(64, 64)))
+
+
+@pytest.mark.parametrize("tokens", [1, 32], ids=["vectors", "rows"])
 @pytest.mark.parametrize("variant", ["bare", "biases", "mixed types"])
 def test_experts(tokens, variant):
     kinds = ("MXFP4", "Q4_K" if variant == "mixed types" else "MXFP4", "MXFP4")
@@ -112,7 +173,7 @@ def test_a_token_that_must_repeat_gets_the_same_bits_among_any_others(is_decodin
     context.is_decoding = is_decoding
     up, gate, down = (Projection(sample("MXFP4", (3, 64, 64), seed)[0]) for seed in range(3))
     kernel = MlxBackend("float32", context).experts(ExpertMlp([up, gate], SwiGLU(), down))
-    x, chosen = mx.array(normal(40, 64)), mx.array(np.random.default_rng(0).integers(0, 3, (40, 2), np.uint32))
+    x, chosen = mx.array(normal(100, 64)), mx.array(np.random.default_rng(0).integers(0, 3, (100, 2), np.uint32))
     np.testing.assert_array_equal(kernel(x[7:8], chosen[7:8]), kernel(x, chosen)[7:8])
 
 

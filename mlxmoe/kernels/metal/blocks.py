@@ -8,8 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxmoe import machine
 from mlxmoe.kernels.encodings import BLOCKS
-from mlxmoe.kernels.interface import Weights
+from mlxmoe.kernels.interface import ForwardContext, Weights
 from mlxmoe.kernels.metal import library
 from mlxmoe.kernels.metal.library import LANES
 
@@ -21,12 +22,21 @@ KINDS = (
 
 RUN = 16  # weights that a thread decodes at once
 VECTOR_OUTPUTS = 4  # that a SIMD group of the vector kernel makes; a threadgroup has two groups
-TILE_ROWS, TILE_OUTPUTS, TILE_THREADS = 32, 64, 128  # as in blocks_tiles.metal
-TILES_FROM = 8  # rows for each matrix, which fill the GPU's 8 by 8 products
+TILE = 16  # rows, and outputs, of a threadgroup in blocks_rows.metal
+MOST_SPLITS = 4  # SIMD groups that divide a tile's inputs, as in blocks_rows.metal
+SPLIT_INPUTS = 512  # the fewest that are worth a SIMD group of their own
+DEVICE_INPUT = 8  # elements; MLX passes a shorter input as `constant`, and compiles the kernel again for that
+
+ROWS_FROM = 2  # rows for each matrix, from which they share its decoding
+# Rows for each matrix. Decoding it into a buffer moves eight times its bytes, which fewer rows do not repay.
+BUFFER_FROM = 64
+BUFFER_BYTES = 128 << 20  # of decoded weights in one product
+HEADS_DECODED_FROM = 8  # tokens, from which latent attention's small matrices are decoded whole
+LEAST_BAND = 64  # outputs, which fill a tile of MLX's product
 
 _INPUTS = {
     "vector": ("x", "slots", "weights", "gates", "codebook", "sizes"),
-    "tiles": ("x", "slots", "weights", "codebook", "sizes"),
+    "rows": ("x", "slots", "weights", "codebook", "sizes"),
     "lookup": ("numbers", "weights", "codebook"),
 }
 
@@ -59,7 +69,7 @@ class Blocks:
         self._array = array if array.ndim == 3 else array[None]
         mx.eval(self._array)
         self.count, self._codebook = len(self._array), _codebook(self.kind)
-        self._vector, self._tiles, self._lookup = (_kernel(job, self.kind) for job in _INPUTS)
+        self._vector, self._rows, self._lookup = (_kernel(job, self.kind) for job in _INPUTS)
 
     def by_vectors(self, x: mx.array, slots: mx.array, gate: "Blocks | None" = None) -> mx.array:
         """[*slots.shape, 1, outputs]. Each row of x serves as many slots in turn as there are to go round.
@@ -78,17 +88,47 @@ class Blocks:
         )[0]
         return y
 
-    def by_tiles(self, x: mx.array, slots: mx.array) -> mx.array:
-        """The same, for slots that are sorted, with a row of x for each."""
-        y: mx.array = self._tiles(
-            inputs=[x, slots.astype(mx.uint32), self._array, self._codebook, library.sizes(slots.size)],
+    def by_rows(self, x: mx.array, slots: mx.array) -> mx.array:
+        """The product [rows, 1, outputs] of each row of x with the matrix in its slot. The slots must be sorted.
+
+        A row's result does not depend on the other rows. There may be more slots than rows.
+        """
+        rows = x.size // self.inputs
+        slots = slots.reshape(-1).astype(mx.uint32)
+        if slots.size < DEVICE_INPUT:
+            slots = mx.pad(slots, (0, DEVICE_INPUT - slots.size))
+        threads = LANES * min(MOST_SPLITS, math.ceil(self.inputs / SPLIT_INPUTS))
+        y: mx.array = self._rows(
+            inputs=[x, slots, self._array, self._codebook, library.sizes(rows)],
             template=[("T", x.dtype)],
-            output_shapes=[(*slots.shape, 1, self.outputs)],
+            output_shapes=[(rows, 1, self.outputs)],
             output_dtypes=[x.dtype],
-            grid=(TILE_THREADS * math.ceil(slots.size / TILE_ROWS), math.ceil(self.outputs / TILE_OUTPUTS), 1),
-            threadgroup=(TILE_THREADS, 1, 1),
+            grid=(threads * math.ceil(rows / TILE), math.ceil(self.outputs / TILE), 1),
+            threadgroup=(threads, 1, 1),
         )[0]
         return y
+
+    def by_buffer(self, x: mx.array, used: mx.array, places: mx.array | None, context: ForwardContext) -> mx.array:
+        """The product [rows, 1, outputs] by MLX's own kernels, which use a GPU's matrix accelerators.
+
+        Each row multiplies the matrix in slot `used[place]`; `places` are sorted, or None if only one slot is used.
+        The matrices are decoded a band of outputs at a time, and each band is submitted, so that few exist at once.
+        """
+        dtype = x.dtype if machine.has_gpu() else mx.float32  # all that gather_mm takes on a CPU
+        inputs = x.reshape(-1, 1, self.inputs).astype(dtype)
+        band = BUFFER_BYTES // (used.size * self.inputs * dtype.size)
+        band = max(LEAST_BAND, band - band % LEAST_BAND)
+        products = []
+        for first in range(0, self.outputs, band):
+            outputs = mx.arange(first, min(first + band, self.outputs), dtype=mx.uint32)
+            decoded = self.lookup(used[:, None] * self.outputs + outputs, dtype).swapaxes(-1, -2)
+            if places is None:
+                product = (inputs[:, 0] @ decoded[0])[:, None]
+            else:
+                product = mx.gather_mm(inputs, decoded, None, places, sorted_indices=True)
+            context.submit(len(inputs), [product])
+            products.append(product)
+        return mx.concatenate(products, axis=-1).astype(x.dtype)
 
     def lookup(self, numbers: mx.array, dtype: mx.Dtype) -> mx.array:
         """These rows, decoded. They are counted through the whole stack."""
@@ -99,7 +139,7 @@ class Blocks:
             output_shapes=[(*numbers.shape, self.inputs)],
             output_dtypes=[dtype],
             grid=(runs, numbers.size, 1),
-            threadgroup=(min(runs, LANES), 1, 1),
+            threadgroup=(min(runs, LANES), min(numbers.size, 4), 1),
         )[0]
         return y
 
@@ -108,18 +148,30 @@ class Blocks:
 
 
 class BlockLinear(nn.Module):
-    def __init__(self, weights: Weights, dtype: mx.Dtype) -> None:
+    def __init__(self, weights: Weights, dtype: mx.Dtype, context: ForwardContext, is_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._blocks, self._dtype = Blocks(weights), dtype
+        self._blocks = Blocks(weights)
+        self._dtype = dtype
+        self._context = context
+        self._is_head = is_head
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.as_linear(x)
 
     def as_linear(self, x: mx.array) -> mx.array:
         rows = x.size // x.shape[-1]
-        multiply = self._blocks.by_tiles if rows >= TILES_FROM else self._blocks.by_vectors
-        y = multiply(x, library.numbers(rows, 0)).reshape(*x.shape[:-1], -1)
+        if rows < ROWS_FROM:
+            y = self._blocks.by_vectors(x, library.numbers(rows, 0))
+        elif rows >= BUFFER_FROM and self._may_submit():
+            y = self._blocks.by_buffer(x, library.numbers(1, 0), None, self._context)
+        else:
+            y = self._blocks.by_rows(x, library.numbers(max(rows, DEVICE_INPUT), 0))
+        y = y.reshape(*x.shape[:-1], -1)
         return y + self["bias"] if "bias" in self else y
+
+    def _may_submit(self) -> bool:
+        """False in a decode step, which may be compiled, and for logits that nobody will evaluate."""
+        return not self._context.is_decoding and (self._context.wants_logits or not self._is_head)
 
     def __getattr__(self, name: str) -> Any:
         # A few families reach into a layer for its weight, which is then decoded for that one use.
@@ -142,7 +194,7 @@ class BlockMultiLinear(nn.Module):
         blocks, tokens = self._blocks, x.shape[-2]
         if not transpose:  # blocks run along the other axis, so a prefill decodes them
             return x @ blocks.decoded(x.dtype)
-        if tokens >= TILES_FROM:
+        if tokens >= HEADS_DECODED_FROM:
             return x @ blocks.decoded(x.dtype).swapaxes(-1, -2)
         shape = (*x.shape[:-3], blocks.count, tokens)
         heads = mx.broadcast_to(library.numbers(blocks.count, 1)[:, None], shape)

@@ -34,8 +34,14 @@ Results = Iterator[tuple[mx.array, HostArray]]  # each with what it should be
 
 def problem(encodings: Iterable[Subject], dtype: str) -> str | None:
     """Why the kernels cannot be trusted with these; None if they can. Metal compiles each apart, so each is tried."""
-    cases = ((encoding, each) for encoding in dict.fromkeys(encodings) for each in dict.fromkeys(("float32", dtype)))
+    cases = ((encoding, each) for encoding in dict.fromkeys(encodings) for each in _types_to_check(encoding, dtype))
     return next(filter(None, (_problem(*case) for case in cases)), None)
+
+
+def _types_to_check(encoding: Subject, dtype: str) -> list[str]:
+    """A GGUF file may mix many types of block, each with seven kernels, so those are compiled only in the model's."""
+    is_block = isinstance(encoding, Encoding) and encoding.block
+    return [dtype] if is_block or dtype == "float32" else ["float32", dtype]
 
 
 def _problem(encoding: Subject, dtype: str) -> str | None:
@@ -109,4 +115,4 @@ def _block_results(encoding: Encoding, dtype: mx.Dtype, rng: np.random.Generator
         yield blocks.by_vectors(x[:tokens], slots, gate=blocks), up * gate / (1 + np.exp(-gate))
         yield blocks.lookup(slots * 71, dtype), decoded[chosen, chosen]
     in_order = np.repeat([0, 1, 2], [3, 41, 1])
-    yield blocks.by_tiles(x, mx.array(in_order, mx.uint32)), products[np.arange(len(x)), in_order]
+    yield blocks.by_rows(x, mx.array(in_order, mx.uint32)), products[np.arange(len(x)), in_order]
