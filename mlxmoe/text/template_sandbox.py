@@ -6,6 +6,7 @@ take a shorter way than in Jinja's sandbox, which pays for that.
 
 import json
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial, reduce, wraps
@@ -20,7 +21,14 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from mlxmoe.text.template_limits import MOST_ADDED, SIZE_ESTIMATES, Limits, seconds_for, size_of_operation
+from mlxmoe.text.template_limits import (
+    LEAST_COUNTED,
+    MOST_ADDED,
+    SIZE_ESTIMATES,
+    Limits,
+    seconds_for,
+    size_of_operation,
+)
 
 _limits: ContextVar[Limits] = ContextVar("limits")  # of the rendering that is under way in this thread
 
@@ -29,10 +37,14 @@ _DICTIONARY_ATTRIBUTES = frozenset(dir(dict))
 # Those that templates use most. Jinja's sandbox allows them too, but only after several checks.
 _SAFE_ATTRIBUTES = {
     dict: {"get", "items"},
-    str: {"split", "strip", "lstrip", "rstrip", "startswith", "endswith"},
+    str: {"strip", "lstrip", "rstrip", "startswith", "endswith"},
     LoopContext: {"first", "last", "index", "index0"},
 }
-_UNBOUNDED_METHODS = ("translate", "to_bytes")  # their results' sizes are not estimated
+_UNBOUNDED_METHODS = ("translate", "to_bytes", "encode")  # their results' sizes are not estimated
+# These make nothing new, so they need no checks.
+_PLAIN_FILTERS = frozenset({"length", "count", "default", "d", "first", "last", "items", "int", "float"})
+# These never turn a list into text. Templates apply them to the whole history, which is too long to measure each time.
+_LIST_FILTERS = frozenset({"list", "map", "select", "reject", "selectattr", "rejectattr", "reverse", "dictsort"})
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -82,22 +94,39 @@ def _sandbox() -> "_Sandbox":
     theirs = _compile_jinja_template("").environment
     extensions = [type(extension) for extension in theirs.extensions.values()]
     # The optimizer would run a filter of constants once, as it compiles, and so drop the checks.
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+    sandbox = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False, finalize=_printable
+    )
     sandbox.globals = {name: value for name, value in theirs.globals.items() if name != "lipsum"}
     sandbox.filters = dict(theirs.filters)
-    for name in SIZE_ESTIMATES.keys() & theirs.filters.keys():
+    for name in theirs.filters.keys() - _PLAIN_FILTERS:
         sandbox.filters[name] = _checked_filter(name, theirs.filters[name])
     sandbox.filters["check time"] = lambda _: _limits.get().check_time()
-    sandbox.filters["concatenate"] = lambda parts: _concatenate(map(str, parts))
+    sandbox.filters["concatenate"] = lambda parts: _concatenate(map(str, map(_printable, parts)))
+    sandbox.filters["hold"] = _held
     sandbox.filters["add up"] = _add_up
     return sandbox
+
+
+def _printable(value: Any) -> Any:
+    """The value, unless it is a list or the like that would be too large as text."""
+    if type(value) not in _SCALARS:
+        _limits.get().check_printable(value)
+    return value
+
+
+def _held(value: Any) -> Any:
+    """The value, which counts against the template's memory if it is large."""
+    if sys.getsizeof(value) >= LEAST_COUNTED:
+        _limits.get().hold(value)
+    return value
 
 
 def _add_up(terms: tuple[Any, ...]) -> Any:
     size = sum(map(operator.length_hint, terms))  # which is 0 for a number
     if size > MOST_ADDED:
         _limits.get().check_size(size)
-    return reduce(operator.add, terms)
+    return _held(reduce(operator.add, terms))
 
 
 def _concatenate(pieces: Iterable[str]) -> str:
@@ -108,14 +137,19 @@ def _concatenate(pieces: Iterable[str]) -> str:
         size += len(piece)
         if size > MOST_ADDED:  # spares the call for most pieces
             _limits.get().check_written(size)
-    return "".join(kept)
+    text: str = _held("".join(kept))
+    return text
 
 
 def _checked_call(name: str, function: Callable[..., Any], subject: Any, /, *given: Any, **named: Any) -> Any:
     """Calls a filter or a text's method, unless its result would be too large."""
     arguments = [list(each) if isinstance(each, Iterator) else each for each in given]
-    _limits.get().check_size(SIZE_ESTIMATES[name](subject, [*arguments, *named.values()]))
-    return function(*arguments, **named)
+    if name not in _LIST_FILTERS:
+        for value in (subject, *arguments, *named.values()):
+            _printable(value)
+    if name in SIZE_ESTIMATES:
+        _limits.get().check_size(SIZE_ESTIMATES[name](subject, [*arguments, *named.values()]))
+    return _held(function(*arguments, **named))
 
 
 def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,7 +157,9 @@ def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @wraps(function)
     def checked(*given: Any, **named: Any) -> Any:
-        subject = list(given[place]) if isinstance(given[place], Iterator) else given[place]
+        subject = given[place]
+        if isinstance(subject, Iterator) and name not in _LIST_FILTERS:
+            subject = list(subject)
         return _checked_call(name, partial(function, *given[:place], subject), subject, *given[place + 1 :], **named)
 
     return checked
@@ -134,8 +170,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     concat = staticmethod(_concatenate)  # joins the output of a template, a macro or a block
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            _printable(right)
         _limits.get().check_size(size_of_operation(operator, left, right))
-        return self.binop_table[operator](left, right)
+        return _held(self.binop_table[operator](left, right))
+
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
+        return _held(super().call(context, function, *given, **named))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if type(obj) is dict and type(argument) is str and argument not in _DICTIONARY_ATTRIBUTES:
@@ -145,6 +186,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICTIONARY_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is str and attribute == "split" and len(obj) < LEAST_COUNTED:
+            return obj.split
         if attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
         if issubclass(type(obj), Namespace) and not attribute.startswith("_"):
@@ -183,6 +226,11 @@ class _Checks(NodeTransformer):
             first = first.left
         checked = [self.visit(term) for term in (first, *terms)]
         return _filtered(nodes.Tuple(checked, "load"), "add up").set_lineno(node.lineno)
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        """A slice is a copy, which Jinja makes without the sandbox."""
+        self.generic_visit(node)
+        return _filtered(node, "hold").set_lineno(node.lineno) if isinstance(node.arg, nodes.Slice) else node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
