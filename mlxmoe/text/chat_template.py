@@ -21,6 +21,7 @@ from mlxmoe.text.own_templates import own_template
 from mlxmoe.text.prompt_formats import FORMATS, JinjaFormat, PromptFormat
 from mlxmoe.text.reasoning import ReasoningSyntax, reasoning_syntax
 from mlxmoe.text.reply import ReplyForm
+from mlxmoe.text.schema_limits import check_size
 from mlxmoe.text.template import Message, Messages, Template, said, template_of
 from mlxmoe.text.template_limits import LimitReached
 
@@ -109,6 +110,7 @@ def _lay_out(messages: Messages, options: GenerationOptions, template: Template)
         if not (is_patterns or template.call_syntax):
             raise OptionError("This model has no way of calling tools that mlxmoe knows. Leave them out.")
         listed = _listed_tools(options)
+        check_size("tools", [tool["function"].get("parameters") for tool in options.offered_tools])
         if is_patterns:
             variables["tools"] = listed
         elif template.shows_tools or template.shows_tools_after_system:

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from mlxmoe.text.call_grammar import CallGrammar
 from mlxmoe.text.call_syntax import CallSyntax
+from mlxmoe.text.schema_limits import check_shape
 from mlxmoe.text.schemas import ANNOTATIONS, Schema, closed, subschemas
 
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -47,12 +48,19 @@ def answer_schema(given: Schema) -> Enforceable:
     unknown = [key for key in schema if key not in ANNOTATIONS]
     if unknown and not schema.keys() & KEYWORDS:
         raise ValueError(f"it would allow any JSON, as {unknown[0]!r:.40} is no keyword of JSON Schema")
+    check_shape(schema)
     return _within_llguidance(closed(schema), is_strict)
 
 
 def arguments_schema(parameters: Schema | None, is_strict: bool, syntax: CallSyntax) -> Enforceable:
     """What a call's arguments are held to. Raises `ValueError` if the tool is strict and that cannot be enforced."""
     schema = closed(parameters or {"type": "object", "additionalProperties": False})
+    try:
+        check_shape(schema)
+    except ValueError as error:
+        if is_strict:
+            raise
+        return Enforceable({}, (f"all of it, as {error}",))
     try:
         return _within_syntax(schema, is_strict, syntax)
     except (ValueError, RecursionError) as error:

@@ -95,7 +95,7 @@ def _merged(schema: Any, root: Schema, steps: Iterator[int], depth: int) -> list
     own = {key: value for key, value in _dictionary(schema).items() if key not in ANNOTATIONS}
     groups = [own.pop(key) for key in ("anyOf", "oneOf") if key in own] + [[each] for each in own.pop("allOf", [])]
     if "$ref" in own:
-        groups.append([_referred_to(own.pop("$ref"), root)])
+        groups.append([referred_to(own.pop("$ref"), root)])
     if "const" in own:
         own["enum"] = [own.pop("const")]
     found = [] if schema is False else [own]
@@ -105,7 +105,8 @@ def _merged(schema: Any, root: Schema, steps: Iterator[int], depth: int) -> list
     return found
 
 
-def _referred_to(reference: str, root: Any) -> Any:
+def referred_to(reference: str, root: Any) -> Any:
+    """The part of the root schema that a `$ref` names."""
     if reference != "#" and not reference.startswith("#/"):
         raise ValueError
     for part in reference.split("/")[1:]:

@@ -15,6 +15,9 @@ Schema = dict[str, Any]
 Show = Callable[[Schema], str]  # the prompt that has this schema in it; nothing if the template refuses it
 
 MOST_PROBED = 200  # keys within one keyword, each of which costs a rendering; a larger one is added whole
+# The characters of schemas that may be rendered in order to probe one: this many, and some more for each of its own.
+MOST_RENDERED = 50_000
+RENDERED_PER_CHARACTER = 200
 MOST_INLINED = 200  # references in one schema; they can multiply without end
 
 _DEFINITIONS = ("$defs", "definitions")
@@ -23,23 +26,35 @@ _SAY_NOTHING = ("$schema", "$id", "$comment", "title")
 _OTHER_PARAMETER = {"other_parameter": {"type": "string", "description": "A"}}
 
 
+class _TooMuchProbing(Exception):
+    """Finding what the template skips would take out of all proportion to the schema."""
+
+
 def shown_whole(tool: dict[str, Any], show_tool: Callable[[dict[str, Any]], str]) -> dict[str, Any]:
     """The tool, changed only if the template would skip a part of it. `show_tool` lays out a prompt that offers one."""
     function = tool["function"]
     schema = function.get("parameters")
+    characters_left = MOST_RENDERED + RENDERED_PER_CHARACTER * len(as_json(schema))
 
     def show(parameters: Schema) -> str:
+        nonlocal characters_left
+        characters_left -= len(as_json(parameters))
+        if characters_left < 0:
+            raise _TooMuchProbing
         whole = {"type": "object", "properties": {}} | parameters
         return show_tool(tool | {"function": {"name": function["name"], "description": "A", "parameters": whole}})
 
     if not schema or _without_spaces(as_json(schema)) in _without_spaces(show(schema)):
         return tool
-    accepted, skipped = _parted(schema, show)
-    if not skipped:
-        return tool
-    inlined = _inlined(schema)
-    if inlined != schema:
-        accepted, skipped = _parted(inlined, show)
+    try:
+        accepted, skipped = _parted(schema, show)
+        if not skipped:
+            return tool
+        inlined = _inlined(schema)
+        if inlined != schema:
+            accepted, skipped = _parted(inlined, show)
+    except _TooMuchProbing:
+        accepted = skipped = schema
     changes: dict[str, Any] = {"parameters": accepted}
     if skipped:
         note = f"The JSON Schema of its parameters also has: {as_json(skipped)}"

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 import mlxmoe
 from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import Completion
-from mlxmoe.text import call_syntax, constraints, reasoning
+from mlxmoe.text import call_syntax, constraints, grammars, reasoning
 from mlxmoe.text.chat_template import reply_form
 from mlxmoe.text.constraints import compile_stages
 from mlxmoe.text.prompts import Prompt
@@ -261,7 +261,8 @@ def test_hundreds_of_tools(tokenizer, family, choice):
 
 
 def test_tools_that_are_too_large_together(tokenizer, monkeypatch):
-    monkeypatch.setattr(constraints, "_limits_for_tools", lambda _: LLParserLimits(max_grammar_size=1000))
+    monkeypatch.setattr(constraints, "_written", lambda spec, _: spec.write())  # here, where the next line holds
+    monkeypatch.setattr(grammars, "_parser_limits", lambda _: LLParserLimits(max_grammar_size=1000))
     form = ReplyForm(None, call_syntax.SYNTAXES["hermes"])
     tools = [tool(f"t{n}", **{f"p{n}_{m}": {"type": "boolean"} for m in range(30)}) for n in range(20)]
     with pytest.warns(UserWarning, match="20 schemas are too many"):
