@@ -9,34 +9,50 @@ import sys
 import time
 from contextlib import ExitStack
 from itertools import islice
+from typing import Any
 
 import mlxmoe
+from benchmarks.comparison import Comparison
 from mlxmoe.bench.texts import PROMPTS
 
-STRETCH, STRETCHES = 8, 12  # tokens, and how many such for each prompt
+TURN = 8  # tokens
+
+
+def seconds_in_turn(models: list[mlxmoe.Model], prompt: str, turns: int) -> list[float]:
+    """The time that each model takes to decode a reply, after its first token."""
+    tokens = 1 + TURN * turns
+    plain = {"max_tokens": tokens, "min_tokens": tokens, "speculate": False}
+    replies = [mlxmoe.stream_generate(model, prompt, **plain) for model in models]
+    for reply in replies:
+        next(reply)
+    seconds = [0.0] * len(models)
+    for _ in range(turns):
+        for number, reply in enumerate(replies):
+            started = time.perf_counter()
+            list(islice(reply, TURN))
+            seconds[number] += time.perf_counter() - started
+    return seconds
+
+
+def measure(baseline: dict[str, Any], changes: list[dict[str, Any]], turns: int = 12) -> list[Comparison]:
+    """The decode speed with each change of options, beside the baseline's. Each prompt is a round."""
+    comparisons = [Comparison() for _ in changes]
+    with ExitStack() as opened:
+        models = []
+        for change in [{}, *changes]:
+            options = {"warm_start": False} | baseline | change
+            models.append(opened.enter_context(mlxmoe.load(options.pop("model"), **options)))
+        for prompt in PROMPTS.values():
+            usual, *changed = seconds_in_turn(models, prompt, turns)
+            for comparison, seconds in zip(comparisons, changed, strict=True):
+                comparison.add(TURN * turns / seconds, TURN * turns / usual)
+    return comparisons
 
 
 def main() -> None:
-    changes = [json.loads(argument) for argument in sys.argv[1:]]
-    seconds = [0.0] * len(changes)
-    with ExitStack() as opened:
-        variants = [{"warm_start": False} | changes[0] | change for change in changes]
-        models = [opened.enter_context(mlxmoe.load(options.pop("model"), **options)) for options in variants]
-        for prompt in PROMPTS.values():
-            tokens = 1 + STRETCH * STRETCHES
-            plain = {"max_tokens": tokens, "min_tokens": tokens, "speculate": False}
-            replies = [mlxmoe.stream_generate(model, prompt, **plain) for model in models]
-            for reply in replies:
-                next(reply)
-            for _ in range(STRETCHES):
-                for number, reply in enumerate(replies):
-                    started = time.perf_counter()
-                    list(islice(reply, STRETCH))
-                    seconds[number] += time.perf_counter() - started
-        for change, spent, model in zip(changes, seconds, models, strict=True):
-            stats, speed = model.stats(), STRETCH * STRETCHES * len(PROMPTS) / spent
-            counts = f"{stats.expert_misses} misses, {stats.prefetches} prefetches, {stats.wasted_prefetches} wasted"
-            print(f"{speed:6.1f} tok/s  {seconds[0] / spent:.2f} times  {counts}  {json.dumps(change)}")
+    baseline, *changes = map(json.loads, sys.argv[1:])
+    for change, comparison in zip(changes, measure(baseline, changes), strict=True):
+        print(f"{comparison}  {json.dumps(change)}")
 
 
 if __name__ == "__main__":

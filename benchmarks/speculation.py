@@ -5,9 +5,9 @@ The argument is a JSON object of `load` options, with "model" among them. Run it
 
 import argparse
 import json
-from statistics import median
 
 import mlxmoe
+from benchmarks.comparison import Comparison
 from mlxmoe.bench.texts import PROMPTS
 
 FILE = '''\
@@ -58,6 +58,17 @@ TASKS = {
 }
 
 
+def measure(model: mlxmoe.Model, task: str, max_tokens: int, rounds: int) -> Comparison:
+    """The decode speed with speculation, beside that without."""
+    comparison = Comparison()
+    for _ in range(rounds):
+        (plain,) = mlxmoe.batch_generate(model, [TASKS[task]], max_tokens=max_tokens, speculate=False, details=True)
+        (fast,) = mlxmoe.batch_generate(model, [TASKS[task]], max_tokens=max_tokens, details=True)
+        assert plain.tokens == fast.tokens, "speculation changed a reply"
+        comparison.add(fast.stats.decode_tok_s, plain.stats.decode_tok_s)
+    return comparison
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("options", type=json.loads)
@@ -65,19 +76,12 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     given = parser.parse_args()
-    options = {"warm_start": False, "disk_cache": 0} | given.options
+    options = {"warm_start": False} | given.options
     with mlxmoe.load(options.pop("model"), **options) as model:
-        for name in given.tasks:
-            pair = [{"prompt": TASKS[name], "max_tokens": given.max_tokens, "speculate": on} for on in (False, True)]
-            rounds = [
-                [mlxmoe.batch_generate(model, [each], details=True)[0] for each in pair] for _ in range(given.rounds)
-            ]
-            assert all(plain.tokens == fast.tokens for plain, fast in rounds), "speculation changed a reply"
-            ratios = [fast.stats.decode_tok_s / plain.stats.decode_tok_s for plain, fast in rounds]
-            speed, last = median(plain.stats.decode_tok_s for plain, _ in rounds), rounds[-1][1].stats
-            gain = f"{median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
-            right = f"{last.accepted_tokens} of {last.drafted_tokens} guesses right, in {last.generated_tokens} tokens"
-            print(f"{name:8} {speed:5.1f} tok/s without; {gain}; {right}", flush=True)
+        for task in given.tasks:
+            comparison = measure(model, task, given.max_tokens, given.rounds)
+            stats = model.stats()
+            print(f"{task:8} {comparison}; {stats.accepted_tokens} of {stats.drafted_tokens} guesses right", flush=True)
 
 
 if __name__ == "__main__":
