@@ -1,1 +1,1 @@
-"""Measures speed, memory and perplexity. docs/bench.md gives the method."""
+"""Measures speed, memory and perplexity. docs/benchmarking.md gives the method."""

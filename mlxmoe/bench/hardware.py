@@ -9,7 +9,7 @@ import psutil
 import mlxmoe
 from mlxmoe import machine
 
-# GB/s, of each chip's fullest configuration. docs/bench.md names the sources.
+# GB/s, of each chip's fullest configuration. docs/benchmarking.md names the sources.
 PUBLISHED = {
     "M1": 68, "M1 Pro": 200, "M1 Max": 400, "M1 Ultra": 800,
     "M2": 100, "M2 Pro": 200, "M2 Max": 400, "M2 Ultra": 800,

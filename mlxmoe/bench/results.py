@@ -11,7 +11,7 @@ from typing import Any
 from mlxmoe.errors import OptionError
 from mlxmoe.files import data_folder, write_error
 
-Result = dict[str, Any]  # docs/bench.md describes it
+Result = dict[str, Any]  # docs/formats.md describes it
 FORMAT = {"format": "mlxmoe-bench", "version": 1}
 
 

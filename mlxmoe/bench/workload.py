@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-Sample = dict[str, Any]  # the figures of one prompt; docs/bench.md lists them
+Sample = dict[str, Any]  # the figures of one prompt; docs/formats.md lists them
 Run = dict[str, Any]  # "samples", and what the engine says of itself
 
 

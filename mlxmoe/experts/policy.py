@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 Numbers = NDArray[Any]
 ExpertId = tuple[int, int]  # layer, expert
 
-# An expert's chance of being wanted is a blend of its rates of use over three spans. See docs/performance.md.
+# An expert's chance of being wanted is a blend of its rates of use over three spans.
+# `pytest -m long -k policy -s` replays real routing through this and other policies.
 HALF_LIVES = np.array([0.5, 8, 64])  # tokens
 BLEND = np.array([0.3, 0.4, 0.3])
 KEPT_A_TOKEN = 0.5 ** (1 / HALF_LIVES)

@@ -1,4 +1,4 @@
-"""EXL3, ExLlamaV3's trellis code, and its definition in NumPy. docs/exl3.md describes the format."""
+"""EXL3, ExLlamaV3's trellis code, and its definition in NumPy. docs/checkpoints.md describes the format."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -9,7 +9,8 @@ from mlxmoe.kernels.dtypes import HostArray, from_host, mlx_type, to_host
 from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import slices_of
 
-# For blocks whose levels MLX's formats cannot hold. Narrower ones cost too much; see docs/performance.md.
+# For blocks whose levels MLX's formats cannot hold. At 6 bits, Granite's KL divergence from its own file was 0.006
+# to 0.04, depending on the type; at 8 bits it was 0.001 to 0.009.
 REQUANTIZED_BITS = 8
 
 

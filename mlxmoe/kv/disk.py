@@ -1,4 +1,4 @@
-"""Keeps prefixes' blocks and checkpoints in files. docs/prefixes.md has the layout.
+"""Keeps prefixes' blocks and checkpoints in files. docs/formats.md has the layout.
 
 A file's name follows from its tokens, so there is no index for two processes to disagree about.
 """

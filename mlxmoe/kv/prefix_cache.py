@@ -1,4 +1,4 @@
-"""The prefixes that are kept in memory: a tree of blocks, with checkpoints along it. docs/prefixes.md has the rules."""
+"""The prefixes that are kept in memory: a tree of blocks, with checkpoints along it."""
 
 import heapq
 import math

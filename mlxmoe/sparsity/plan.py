@@ -16,7 +16,8 @@ from mlxmoe.sparsity.layout import Layout, are_alike, layout_of, mark_of, share_
 from mlxmoe.sparsity.routers import Routers
 
 ANY_BATCH = 2**31
-# The share of an MLP's bytes above which choosing is slower than reading them all; docs/sparsity.md says why.
+# The share of an MLP's bytes above which choosing is slower than reading them all. MLX reads the chosen rows,
+# writes them and reads them again, so its share is lower; that figure is reasoned, not measured.
 BREAK_EVEN = {"native": 0.6, "mlx": 0.3}
 SEPARATE_ROWS = ("plain", "affine", "mxfp4", "nvfp4", "mxfp8")  # the encodings from which rows can be chosen
 

@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and its examples work. A tiny model stands in for each that they name."""
 
+import importlib.util
 import io
 import re
 import shlex
@@ -21,7 +22,11 @@ from tests.support.hub import REPO
 from tests.support.serving import serving
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+MOST_WORDS = 22_000
+INTERNALS = ("architecture.md", "checkpoints.md", "metal.md", "testing.md")
+PRIVATE_TERMS = re.compile(r"\b(?:(?:un)?record(?:ed|ing|able)|ranks?|widths?)\b", re.IGNORECASE)
 MODEL_ID = re.compile(r'"(owner|ibm-granite|mlx-community)/[^"]+"')
 QUICK_COMMANDS = ("generate", "recommend", "pull", "models", "rm", "info", "convert", "perplexity")
 
@@ -77,9 +82,35 @@ def test_named_files_are_in_the_repository(page):
     assert not re.findall(r"[`\s]\.\./\w+", text)
 
 
-def test_the_index_has_every_page():
-    listed = {ROOT / "docs" / link for link in links(ROOT / "docs/README.md")}
-    assert [page.name for page in ROOT.glob("docs/*.md") if page not in listed] == ["README.md"]
+@each_page()
+def test_named_modules_are_in_the_repository(page):
+    text = page.read_text("utf-8")
+    for name in re.findall(r"-m ((?:benchmarks|tests)\.[\w.]+)", text):
+        assert importlib.util.find_spec(name), name
+    for name in re.findall(r"`([\w/]+\.(?:py|c|h|metal))`", text):
+        assert (ROOT / name).exists() or any(ROOT.glob(f"mlxmoe/**/{name}")), name
+
+
+def test_the_readme_lists_every_page():
+    listed = {ROOT / link for link in links(ROOT / "README.md")}
+    assert [page.name for page in MANUAL[1:] if page not in listed] == []
+
+
+def test_the_manual_is_short():
+    words = sum(len(page.read_text("utf-8").split()) for page in MANUAL)
+    assert words <= MOST_WORDS
+
+
+def test_pages_for_users_have_no_private_terms():
+    for page in MANUAL:
+        if page.name not in INTERNALS:
+            prose = re.sub(r"`[^`]*`", "", page.read_text("utf-8"))
+            assert PRIVATE_TERMS.findall(prose) == [], page.name
+
+
+def test_every_exported_name_is_in_the_reference():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in mlxmoe.__all__ if not re.search(rf"`{name}[`(]", text)] == []
 
 
 def test_every_command_is_in_the_reference():

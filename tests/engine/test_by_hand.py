@@ -1,5 +1,4 @@
 import re
-import sys
 import threading
 from pathlib import Path
 
@@ -12,22 +11,20 @@ from mlxmoe.kernels.interface import Interrupted
 from tests.support import tiny
 from tests.support.running import every_backend, refuses
 
-PAGE = Path(__file__).parents[2] / "docs/loop.md"
+PAGE = Path(__file__).parents[2] / "docs/python.md"
 
 
 @pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "qwen3_next"])
-def test_the_pages_code_gives_generates_reply(tmp_path, family, capsys, monkeypatch):
+def test_the_pages_code_gives_generates_reply(tmp_path, family):
     folder = tiny.write_model(tmp_path, family)
-    (code,) = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
-    monkeypatch.setattr(sys, "argv", ["loop.py", str(folder), "0"])
-    exec(code, names := {})
-    out, err = capsys.readouterr()
+    blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
+    (code,) = [block for block in blocks if "model.forward(" in block]
     with mlxmoe.load(folder) as model:
+        names = {"model": model}
+        exec(code, names)
         chunks = list(mlxmoe.stream_generate(model, "Why is the sky blue?", max_tokens=200))
     shown = [chunk.token for chunk in chunks if chunk.finish_reason != "stop"]
-    assert list(names["text"].tokens) == shown
-    assert out == names["text"].text + "\n"
-    assert re.search(rf"^{len(chunks)} tokens at [\d.]+ tok/s$", err, re.MULTILINE)
+    assert names["reply"] == shown
 
 
 @every_backend

@@ -15,7 +15,7 @@ from tests.support.running import is_recorded, needs_native, smallest_cache, unt
 
 pytestmark = needs_native
 
-# docs/performance.md names these.
+# docs/models.md names these.
 UNRECORDED = {
     "deepseek_v32", "deepseek_v41", "glm_moe_dsa", "jamba", "llama4", "longcat_flash_ngram", "muse_spark",
 }  # fmt: skip
