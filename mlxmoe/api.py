@@ -109,7 +109,7 @@ async def _astream(
 ) -> AsyncGenerator[Chunk, None]:
     client = client_of(model)
     if not isinstance(prompt, PreparedRequest):
-        prompt = await asyncio.to_thread(client.prepare, prompt, options)
+        prompt = await client.aprepare(prompt, options)
     async with aclosing(client.astream(prompt)) as chunks:
         async for chunk in chunks:
             yield chunk

@@ -65,6 +65,17 @@ class Client:
             f"{plan.context:,}, set by {plan.context_reason}. Shorten the prompt{plan.context_remedy}."
         )
 
+    async def aprepare(self, given: PromptLike, options: GenerationOptions) -> PreparedRequest:
+        """`prepare` on another thread, since a long prompt or a large schema would hold up the event loop."""
+        if options.cancel:
+            return await asyncio.to_thread(self.prepare, given, options)
+        cancel = options.cancel = threading.Event()  # which stops the compiling of a grammar
+        try:
+            return await asyncio.to_thread(self.prepare, given, options)
+        except asyncio.CancelledError:
+            cancel.set()
+            raise
+
     def count_tokens(self, given: PromptLike, options: GenerationOptions) -> int:
         """A prompt's length, even beyond the context, since callers count to find out whether a prompt fits."""
         most = self._engine.runner.plan.context + MOST_COUNTED

@@ -44,7 +44,7 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._loop = asyncio.get_running_loop()
-        self._cancel = threading.Event()  # for the thread that tokenizes
+        self._cancel = threading.Event()  # for the work that is on other threads
         self._interruption: asyncio.Future[Exception] = self._loop.create_future()
         self._watcher: asyncio.Task[None] | None = None
         self._streamed: Job | None = None  # once the status has gone out

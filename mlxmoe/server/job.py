@@ -43,7 +43,7 @@ class Job(ABC):
         for prompt in self.prompts:
             if cancel.is_set():
                 break
-            request = served.prepare(prompt, self.options)
+            request = served.prepare(prompt, self.options | {"cancel": cancel})
             self.prompt_tokens += len(request.prompt.tokens)
             requests += [request] * self.n
         return requests

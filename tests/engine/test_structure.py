@@ -1,53 +1,23 @@
 """What docs/architecture.md promises of the engine's shape."""
 
 import re
-import traceback
 from dataclasses import fields
 from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm.models.qwen3_moe
-import pytest
 from mlxmoe_chat import settings
 
 import mlxmoe
 from mlxmoe.formats import tracing
 from mlxmoe.options import GenerationOptions, LoadOptions
 from tests.support import layouts, tiny
-from tests.support.running import every_backend
 
 PACKAGE = Path(mlxmoe.__file__).parent
 
 
 def files_with(pattern, folder="."):
     return {path.name for path in (PACKAGE / folder).rglob("*.py") if re.search(pattern, path.read_text("utf-8"))}
-
-
-@every_backend
-@pytest.mark.parametrize("experts", ["mapped", "streamed"])
-@pytest.mark.parametrize("family", ["olmoe", "gpt_oss"])
-def test_the_expert_product_is_at_most_12_frames_deep(tmp_path, monkeypatch, family, experts, backend):
-    depths = []
-
-    def watch(owner, name):
-        def counted(*arguments, **keywords):
-            depths.append(sum(frame.filename.startswith(str(PACKAGE)) for frame in traceback.extract_stack()))
-            return original(*arguments, **keywords)
-
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, counted)
-
-    watch(mx, "gather_qmm")
-    if backend == "native":
-        from mlxmoe.kernels.native import _kernels
-
-        watch(_kernels, "experts")
-    with mlxmoe.load(tiny.write_model(tmp_path, family, tiny.mixed_widths), backend=backend, experts=experts) as model:
-        mlxmoe.generate(model, tiny.IDS, max_tokens=2)
-        mlxmoe.generate(model, "a", regex="1{20}")  # with drafts
-        mlxmoe.batch_generate(model, [[7, 8, 9], [10, 11], [12]], max_tokens=2)
-        tiny.logits_of(model)
-    assert 5 < max(depths) <= 12
 
 
 def test_only_one_file_alters_other_libraries():

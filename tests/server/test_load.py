@@ -15,6 +15,7 @@ import pytest
 import mlxmoe
 from mlxmoe.engine.engine import Engine
 from mlxmoe.server import exchange, listening
+from mlxmoe.text.output import OutputProcessor
 from tests.support.passes import record_passes, steps
 from tests.support.serving import CHAT, said, serving, serving_apart, until
 
@@ -189,3 +190,24 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         < 20
     )
     assert memory_after - memory_before < 30_000_000
+
+
+def test_one_replys_error_ends_only_its_request(server, gathering, monkeypatch):
+    chunk = OutputProcessor.chunk
+
+    def failing(output, token, reason, stats):
+        if (stats.prompt_tokens, stats.generated_tokens) == (3, 4):
+            raise mlxmoe.Error("It broke.")
+        return chunk(output, token, reason, stats)
+
+    monkeypatch.setattr(OutputProcessor, "chunk", failing)
+    threads = threading.active_count()
+    options = {"max_tokens": 20, "stream": True, "extra_body": {"min_tokens": 20}}
+    gathering(9)
+    good = server.complete([7, 8], n=6, **options)
+    server.until_busy_with(6)
+    assert threading.active_count() <= threads + 3  # those that parse and tokenize, and none for a reply
+    with pytest.raises(openai.APIError, match="It broke"):
+        list(server.complete([[7, 8, 9], [9], [10]], **options))
+    assert [each.choices[0].finish_reason for each in good].count("length") == 6
+    server.until_busy_with(0)
