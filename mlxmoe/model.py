@@ -83,7 +83,7 @@ class Model:
     def resize_cache(self, size: int | str) -> None:
         """Change the memory for experts, as if the model had been loaded with this `cache`. Conversations are kept."""
         nbytes = parse_size("cache", size)
-        self._thread.call(lambda: self._runner.model.experts.resize(nbytes, self._runner.kv.tokens_held()))
+        self._thread.call(self._runner.model.experts.resize, nbytes)
 
     @property
     def tokenizer(self) -> TokenizerWrapper:

@@ -10,9 +10,9 @@ from mlxmoe import machine
 from mlxmoe.bench import bandwidth, hardware
 from mlxmoe.bench.estimate import missed_bytes, tokens_per_second
 from mlxmoe.errors import CapacityError
-from mlxmoe.experts.manager import memory_now
 from mlxmoe.memory.footprint import Footprint
 from mlxmoe.memory.plan import Memory, make_plan
+from mlxmoe.memory.promises import memory_now
 from mlxmoe.options import LoadOptions
 
 WORKING_BYTES = 1_000_000_000  # about what these models take for a chunk's activations and their recurrent state

@@ -81,7 +81,7 @@ class ExpertParallel:
 
     def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
         self._manager.predictor.notice(experts)
-        self._manager.heed_pressure(x)
+        self._manager.memory.heed_pressure(x)
         self._context.check()
         guess = self._manager.predictor.after(layer, x) if self.wants_prediction(layer) else None
         bits = x.view(mx.uint16) if x.dtype == mx.bfloat16 else x
@@ -110,10 +110,10 @@ class ExpertParallel:
                 -1, rows.shape[1]
             )
 
-    def resize(self, size: int, tokens_held: int) -> None:
+    def resize(self, size: int) -> None:
         """If the new plan is refused, nothing changes on the rank that refuses it."""
         self._peers.resize(size)
-        self._manager.resize(size, tokens_held)
+        self._manager.resize(size)
 
     def stats(self) -> dict[str, Any]:
         ranks = tuple(

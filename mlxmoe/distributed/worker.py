@@ -80,7 +80,7 @@ class _Worker:
                 return self._link.tasks.get(timeout=IDLE_SECONDS)
             except queue.Empty:
                 if self._model:
-                    self._model.manager.when_idle()
+                    self._model.memory.when_idle()
 
     def do(self, task: Part) -> bytes:
         if task.kind == Kind.COMPUTE:
@@ -113,8 +113,9 @@ class _Worker:
     def _compute(self, work: Work) -> bytes:
         assert self._model
         manager, outputs = self._model.manager, list[HostArray]()
-        manager.heed_pressure()
-        manager.before_pass(kv_bytes=0, ends_loan=False)
+        manager.memory.heed_pressure()
+        manager.memory.note_use()
+        manager.before_pass()
         manager.context.is_decoding = len(work.x) < CLEAR_FROM
         for part in work.in_parts(manager.plan.chunk):  # rank 0 may have room for more tokens at once
             if self._model.backend.name == "native" and work.dtype == "float32":
@@ -130,7 +131,7 @@ class _Worker:
 
     def _resize(self, size: int) -> bytes:
         assert self._model
-        self._model.manager.resize(size, tokens_held=0)
+        self._model.manager.resize(size)
         return pack_result(self._own.figures(), [])
 
     def close(self) -> None:

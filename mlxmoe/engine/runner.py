@@ -19,7 +19,7 @@ from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.manager import KVCacheManager
 from mlxmoe.loader.loading import LoadedModel
 from mlxmoe.loader.tuning import Choices
-from mlxmoe.memory.chunks import CHUNK, next_chunk
+from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.memory.plan import Plan
 
 CLEAR_EVERY = 256  # steps; MLX keeps freed buffers, and a growing cache frees ever larger ones
@@ -48,7 +48,8 @@ class Output:
 class ModelRunner:
     def __init__(self, model: LoadedModel, disk: DiskCache | None = None) -> None:
         self.model, self.vocabulary, self._manager = model, model.load_plan.profile.vocabulary, model.manager
-        self.kv = KVCacheManager(model.make_cache, model.manager, model.options, disk)
+        self.memory = model.memory
+        self.kv = KVCacheManager(model.make_cache, model.memory, model.options, disk)
         self._submitter = Submitter(model.load_plan, model.context)
         self._steps = 0
         self._short_context = model.load_plan.profile.short_context or sys.maxsize
@@ -57,7 +58,7 @@ class ModelRunner:
 
     @property
     def plan(self) -> Plan:
-        return self._manager.plan
+        return self.memory.plan
 
     @property
     def can_look_ahead(self) -> bool:
@@ -82,7 +83,7 @@ class ModelRunner:
         is_shared_step = is_decoding and len(batch.caches) > 1
         context.must_repeat = not is_shared_step and any(cache.must_repeat for cache in batch.caches)
         with self.kv.writing(batch.caches, batch.tokens, is_decoding):
-            self._manager.before_pass(self.kv.nbytes - self.kv.prefix_bytes, ends_loan=is_decoding)
+            self._manager.before_pass()
             try:
                 context.check()
                 with self._submitter.decoding() if is_decoding and model.experts.reads_back else nullcontext():
@@ -123,12 +124,6 @@ class ModelRunner:
         """For a pass that has been evaluated, before its results are believed."""
         self._manager.after_pass(routing)
 
-    def next_chunk(self, position: int, remaining: int, may_borrow: bool, in_pieces: bool = False) -> int:
-        """How many of `remaining` tokens to prefill at once, after `position`."""
-        if may_borrow:
-            self._manager.lend_for_prefill(position, self.kv.bytes_held(), remaining, in_pieces)
-        return next_chunk(self.plan, position, self.kv.bytes_held(), in_pieces)
-
     def extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         """`forward` for one sequence, in as many chunks as that takes."""
         self.kv.make_room([cache], [len(tokens)])
@@ -150,14 +145,14 @@ class ModelRunner:
     def _extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
         chunks, done = [], 0
         while done < len(tokens):
-            size = self.next_chunk(len(cache), len(tokens) - done, may_borrow=not wants_logits)
+            size = self.memory.next_chunk(len(cache), len(tokens) - done, may_borrow=not wants_logits)
             size = min(size, CHUNK) if wants_logits else size  # the plan leaves no room for more logits
             if wants_logits and size > 2 and done + size + 1 == len(tokens):
                 size -= 1  # a last token on its own would be a decode step, which sparsity alters
             chunks.append(self.forward(Batch([cache], [tokens[done : done + size]], wants_logits, stop_on)).logits)
             done += size
         if cache.stateful and not wants_logits:
-            cache.snapshot()
+            self.kv.mark_for_rewind(cache)
         logits = chunks[0] if len(chunks) == 1 else mx.concatenate(chunks or [mx.zeros((0, self.vocabulary))])
         mx.eval(logits)
         return logits
@@ -171,7 +166,7 @@ class ModelRunner:
 
     def when_idle(self) -> None:
         self.kv.when_idle()
-        self._manager.when_idle()
+        self.memory.when_idle()
 
     def close(self) -> None:
         self.kv.close()

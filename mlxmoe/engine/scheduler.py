@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.sequence import Sequence, Status
-from mlxmoe.kv.cache import GROWTH_STEP
 from mlxmoe.kv.keys import BLOCK, Tree
+from mlxmoe.kv.ledger import Demand
 from mlxmoe.kv.snapshots import LIKELY
 from mlxmoe.tokens import common_length
 
@@ -19,7 +19,7 @@ MOST_UNREAD = 64  # items; a sequence this far ahead of its reader is paused unt
 SLICES = 4  # while others decode, prefill goes in this many slices of a chunk,
 STEPS_PER_SLICE = 4  # with this many decode steps after each
 WORTH_WAITING = 64  # tokens that another sequence is about to compute, if they are a quarter of the prompt
-LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
+ROOM_TO_GROW = 256  # tokens that every sequence must have room for, or a newcomer would soon be preempted
 
 _arrival = attrgetter("number")
 
@@ -82,7 +82,7 @@ class Scheduler:
         for followers in self._followers.values():
             followers.pop(sequence, None)
         sequence.pending = None
-        self._kv.reserve(0)
+        self._kv.reserve(())
         if sequence.cache is not None:
             self._free_cache(sequence)
 
@@ -126,8 +126,7 @@ class Scheduler:
                 return
             if sequence.cache is None and self._follow_another(sequence):
                 continue
-            # With room to grow, or the newcomer would soon be preempted.
-            while running and self._needed(sequence) > self._kv.room():
+            while running and not self._kv.has_room(self._demands(sequence, ROOM_TO_GROW)):
                 idle = [each for each in self._idle() if each is not sequence]
                 if not idle:
                     return
@@ -154,7 +153,7 @@ class Scheduler:
         return False
 
     def _allocate_cache(self, sequence: Sequence) -> None:
-        self._kv.reserve(self._needed(sequence))
+        self._kv.reserve(self._demands(sequence))
         tree = self._tree_of(sequence)
         cache, from_disk = self._kv.allocate(sequence.tokens, sequence.request.settled, self._controls, tree)
         cache.label = sequence.cache_label
@@ -169,7 +168,7 @@ class Scheduler:
         assert cache is not None
         sequence.cache = None
         self.with_caches.remove(sequence)
-        self._kv.keep(cache)
+        self._kv.free(cache)
 
     def _idle(self) -> list[Sequence]:
         """The sequences that hold a cache, and do not run."""
@@ -177,12 +176,12 @@ class Scheduler:
 
     def _relieve_memory(self) -> None:
         """Once prefixes and experts have given way: the caches of sequences that do not run go, then the newest."""
-        while (needed := self._needed()) > self._kv.room():
+        while not self._kv.has_room(self._demands()):
             victims = self._idle() or self.running[1:]
             if not victims:
                 break
             self._preempt(victims[-1])
-        self._kv.reserve(needed)
+        self._kv.reserve(self._demands())
 
     def _preempt(self, sequence: Sequence) -> None:
         """Take a sequence's cache away. It will compute again whatever the prefix cache cannot keep."""
@@ -190,19 +189,12 @@ class Scheduler:
         if sequence.status is Status.RUNNING:
             self._move(sequence, Status.WAITING)
 
-    def _needed(self, newcomer: Sequence | None = None) -> int:
-        """The memory that the sequences lack, in tokens. For a newcomer, all need room to grow."""
-        kv = self._kv
-        sizes = {each: kv.size_of(each.cache) for each in self.with_caches if each.cache is not None}
-        plan = self._runner.plan
-        beyond = plan.in_tokens(plan.needs.checkpoint)  # what a cache holds besides its tokens
-        sizes, growth = ({newcomer: 0} | sizes, GROWTH_STEP) if newcomer else (sizes, 0)
-        needed = sum(
-            max(0, len(each.tokens) + beyond - size) + min(growth, each.max_length - len(each.tokens))
-            for each, size in sizes.items()
-        )
-        logits = plan.in_tokens(self._runner.vocabulary * LOGIT_BYTES)
-        return needed + max(0, len(sizes) - 1) * (GROWTH_STEP + logits)  # the plan has allowed for one sequence's
+    def _demands(self, newcomer: Sequence | None = None, growth: int = 0) -> list[Demand]:
+        """The length that each cache needs for its sequence's next token, and for `growth` more."""
+        sequences = list(self.with_caches)
+        if newcomer and newcomer.cache is None:
+            sequences.append(newcomer)
+        return [Demand(each.cache, min(each.length + growth, each.max_length)) for each in sequences]
 
     def _share_chunk(self, sequences: list[Sequence], is_alone: bool) -> dict[Sequence, int]:
         """The oldest gets half. The rest goes to the shortest first, so that a long prompt delays them little."""
@@ -210,7 +202,7 @@ class Scheduler:
         most = self._runner.plan.chunk // SLICES
         position = max(each.computed for each in left)
         in_pieces = all(each.must_repeat for each in left)
-        room = self._runner.next_chunk(position, sum(left.values()), is_alone, in_pieces)
+        room = self._runner.memory.next_chunk(position, sum(left.values()), is_alone, in_pieces)
         room = room if is_alone else min(room, most)
         counts = dict.fromkeys(left, 0) | {sequences[0]: min(left[sequences[0]], room // 2)}
         for sequence in sorted(left, key=left.__getitem__):

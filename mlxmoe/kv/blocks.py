@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 
 from mlxmoe.kernels.dtypes import to_host
 from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
-from mlxmoe.kv.cache import GROWTH_STEP, Cache
+from mlxmoe.kv.cache import Cache
+from mlxmoe.memory.footprint import GROWTH_STEP
 
 TOKENS = 2  # the axis of them, in every array of a plain cache
 

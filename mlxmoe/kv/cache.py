@@ -15,7 +15,6 @@ from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
 
 SNAPSHOTS = 2
-GROWTH_STEP = 256  # tokens that a cache takes room for at once
 PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, along axis 2, so a length is all their history
 
 
@@ -77,6 +76,11 @@ class Cache:
     def must_repeat(self) -> bool:
         """Whether its reply must be the same in every run, on a back end whose results depend on a pass's shapes."""
         return self.tree.must_repeat
+
+    @property
+    def mark_count(self) -> int:
+        """How many copies of its sliding and recurrent state it keeps, to be rewound to."""
+        return len(self._snapshots)
 
     def resumable(self, length: int) -> int:
         """The last position up to `length` from which another request could go on with what this one computes."""

@@ -73,6 +73,10 @@ class PrefixStore:
         if match.checkpoint in self.memory.entries:
             self.memory.entries[match.checkpoint].likelihood = snapshots.LIKELY
 
+    def bytes_in_memory(self, match: Match) -> int:
+        entries = self.memory.entries
+        return sum(entries[key].blob.nbytes for key in match.keys if key in entries)
+
     def fetch(self, tokens: Sequence[int], tree: Tree) -> tuple[Match, int]:
         """Bring the match into memory. Also returns how many of its tokens that gained."""
         in_memory = self.match(tokens, tree, may_read=False)

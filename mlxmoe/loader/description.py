@@ -12,13 +12,13 @@ from mlxmoe.convert.copies import copy_size
 from mlxmoe.convert.recipe import Recipe
 from mlxmoe.errors import CapacityError
 from mlxmoe.experts.layers import expert_matrices
-from mlxmoe.experts.manager import memory_now
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.hub.source import Source
 from mlxmoe.kernels.backends import choose_backend
 from mlxmoe.loader.loading import plan_load
 from mlxmoe.loader.tuning import Tuning
 from mlxmoe.memory.plan import make_plan
+from mlxmoe.memory.promises import memory_now
 from mlxmoe.options import LoadOptions
 
 

@@ -28,6 +28,7 @@ from mlxmoe.kernels.mlx_backend import GATHER_BYTES
 from mlxmoe.kernels.recording.steps import Unrecordable
 from mlxmoe.kv.batched import unsupported_reason
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
+from mlxmoe.kv.host import GROWTH
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.memory.chunks import CHUNK, LONGEST_CHUNK
 from mlxmoe.memory.footprint import Footprint
@@ -36,6 +37,7 @@ from mlxmoe.patches import calls_attention
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
 LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
+LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
 FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
 PIECE_SCORES_SHARE, MOST_PIECE_SCORES = 1 / 2, 2 << 30  # of the shared weights, and in bytes
 FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
@@ -50,6 +52,7 @@ class ModelProfile:
     experts_per_token: dict[str, int]  # by expert layer
     kv_per_token: int
     fixed_state: int  # bytes of recurrent state and sliding windows
+    window_bytes: int  # the windows' part of that
     recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
@@ -91,7 +94,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     fuses_attention = _fuses_attention(model, caches)
     if options.kv_bits:
         caches = _tried_quantized(model, options.kv_bits)
-    per_token = decoded = windows = 0
+    per_token = decoded = windows = window_bytes = 0
     fixed = 4 * recorded.state if recorded else 0
     narrowing = 2 if recorded and not options.dtype else 1  # its cache has 16 bits, though its activations have 32
     for cache in leaves(caches):
@@ -104,7 +107,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         if isinstance(cache, ArraysCache):
             fixed += 0 if recorded else cache.nbytes
         elif isinstance(cache, RotatingKVCache):
-            fixed += per_position * (cache.max_size + CHUNK)
+            window_bytes += per_position * (cache.max_size + CHUNK)
             windows += per_position
         elif hasattr(cache, "bytes_per_token"):  # one token does not show how it grows
             fixed += cache.nbytes
@@ -118,7 +121,8 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         ends=find_ends(model),
         experts_per_token=experts_per_token,
         kv_per_token=per_token + decoded,
-        fixed_state=fixed,
+        fixed_state=fixed + window_bytes,
+        window_bytes=window_bytes,
         recorded_width=width,
         window_per_token=windows,
         fuses_attention=fuses_attention,
@@ -169,19 +173,37 @@ def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: 
         shared=shared,
         experts=sum(matrix.nbytes for layer in layers for matrix in layer),
         smallest_cache=smallest_budget(layers),
-        working=CHUNK * per_token + profile.fixed_state * (2 + SNAPSHOTS),
+        working=CHUNK * per_token,
         kv_per_token=profile.kv_per_token,
         trained_context=trained_context(checkpoint.config),
         working_per_token=per_token + profile.window_per_token,
-        checkpoint=profile.fixed_state - CHUNK * profile.window_per_token,
         # On a CPU only a recording gives the same bits in any chunk, and placement must not change one.
         longest_chunk=LONGEST_CHUNK if profile.recorded_width or on_gpu else CHUNK,
         on_gpu=on_gpu,
     )
+    needs = _with_sequences(needs, profile, backend)
     if backend != "mlx":
         return needs
     needs = _with_mlx_attention(needs, checkpoint, profile, itemsize(activations))
     return _on_mlx(needs, checkpoint, layers, activations)
+
+
+def _with_sequences(needs: Footprint, profile: ModelProfile, backend: str) -> Footprint:
+    """With what each sequence holds beside its keys and values."""
+    # A prefill keeps the state that it began with. MLX's batch also stacks the states before it writes new ones.
+    copies = 1 if profile.recorded_width else 2
+    allowance = profile.fixed_state * (2 + SNAPSHOTS)
+    return replace(
+        needs,
+        working=needs.working + allowance,
+        snapshot_bytes=profile.fixed_state - CHUNK * profile.window_per_token,
+        recurrent_bytes=profile.fixed_state - profile.window_bytes,
+        window_per_token=profile.window_per_token,
+        state_copies=copies,
+        state_allowance=allowance,
+        logit_bytes=LOGIT_BYTES * profile.vocabulary,
+        cache_growth=GROWTH if profile.recorded_width else 1,
+    )
 
 
 def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, profile: ModelProfile, size: int) -> Footprint:

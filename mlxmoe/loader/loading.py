@@ -26,6 +26,7 @@ from mlxmoe.kv.quantized import quantized
 from mlxmoe.loader.build import build_model
 from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, measure
 from mlxmoe.loader.tuning import Choices, Tuning
+from mlxmoe.memory.budget import MemoryBudget
 from mlxmoe.memory.footprint import Footprint
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -58,7 +59,7 @@ def plan_load(
     sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
     profile = examine(checkpoint, backend, options, may_record and not experts_only)
     if experts_only:
-        profile = replace(profile, kv_per_token=0, fixed_state=0, window_per_token=0)
+        profile = replace(profile, kv_per_token=0, fixed_state=0, window_bytes=0, window_per_token=0)
     needs = measure(checkpoint, profile, backend, options.dtype)
     if sparsity:
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)
@@ -86,7 +87,8 @@ class LoadedModel:
             load_plan.options,
             ForwardContext(),
         )
-        self.manager = manager = ExpertManager(checkpoint, load_plan.needs, load_plan.options, self.context, report)
+        self.memory = MemoryBudget(load_plan.needs, load_plan.options, report)
+        self.manager = manager = ExpertManager(checkpoint, self.memory, self.context, report)
         has_layers = any(matrix.role != "expert" for matrix in checkpoint.matrices.values())
         summary = f"{manager.plan.summary} The back end is {load_plan.backend}"
         report(Progress("note", f"{summary if has_layers else manager.plan.experts_summary}."))
@@ -96,6 +98,7 @@ class LoadedModel:
         cast_to = None if keeps_types else activation_type(checkpoint, load_plan.backend, dtype)
         with ExitStack() as opened:
             opened.callback(_release_memory)
+            opened.callback(self.memory.close)
             files = opened.enter_context(Files(checkpoint.files))
             self.backend = start_backend(
                 load_plan.backend, cast_to if is_mlx else dtype, self.options.threads, self.context
@@ -114,6 +117,7 @@ class LoadedModel:
                     self.decoder = LongRopeDecoder(decoder, long, switch, self.context)
                 opened.callback(delattr, self, "decoder")
             manager.finish_loading()
+            self.memory.finish_loading()
             mx.clear_cache()
             self._opened = opened.pop_all()
 

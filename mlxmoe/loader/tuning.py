@@ -12,11 +12,11 @@ import psutil
 
 from mlxmoe import machine
 from mlxmoe.errors import CapacityError, OptionError
-from mlxmoe.experts.manager import memory_now
 from mlxmoe.files import data_folder, write_atomically, write_error
 from mlxmoe.hub.source import Source, name_of
 from mlxmoe.memory.footprint import Footprint
 from mlxmoe.memory.plan import Plan, make_plan
+from mlxmoe.memory.promises import memory_now
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size

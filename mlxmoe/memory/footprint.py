@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from mlxmoe.memory.chunks import CHUNK, GPU_CHUNKS, PIECES
+from mlxmoe.memory.consumers import CacheUsage
+
+GROWTH_STEP = 256  # tokens that a cache takes room for at once
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,14 @@ class Footprint:
     kv_per_token: int
     trained_context: int | None  # tokens
     working_per_token: int = 0  # of a longer chunk
-    checkpoint: int = 0  # recurrent state and sliding windows
+    snapshot_bytes: int = 0  # a sequence's recurrent state and full sliding windows
+    recurrent_bytes: int = 0  # a sequence's recurrent state
+    window_per_token: int = 0  # of sliding windows, until they are full
+    state_copies: int = 0  # of a sequence's state, that a pass holds beside the state itself
+    state_allowance: int = 0  # the part of `working` that is for one sequence's state, its copies and its snapshots
+    logit_bytes: int = 0  # a sequence's logits, and its sampler's copies
+    overhead_per_token: int = 0  # the token's id, and its part of the arrays that are copied when a cache grows
+    cache_growth: float = 1.0  # a full cache grows by at least this factor
     longest_chunk: int = CHUNK  # tokens
     on_gpu: bool = False
     freed_buffers: int = 0  # that MLX may keep, to use again
@@ -38,6 +48,36 @@ class Footprint:
         return (self.score_bytes * queries + self.expanded_key_bytes) * keys
 
     @property
+    def scores_per_token(self) -> int:
+        """What attention holds for each token of context, in the shortest chunk."""
+        return self.attention_bytes(GPU_CHUNKS[0] if self.on_gpu else CHUNK, 1)
+
+    @property
     def per_token(self) -> int:
-        """Of context: its keys and values, and its scores in the shortest chunk."""
-        return self.kv_per_token + self.attention_bytes(GPU_CHUNKS[0] if self.on_gpu else CHUNK, 1)
+        """All that a token of context costs."""
+        return self.kv_per_token + self.overhead_per_token + self.scores_per_token
+
+    def state_bytes(self, length: int) -> int:
+        """The most that the recurrent state and sliding windows of a sequence of this length take."""
+        if not length:
+            return 0
+        full = self.snapshot_bytes + CHUNK * self.window_per_token  # a window holds all of its last pass
+        return min(full, self.recurrent_bytes + self.window_per_token * _in_steps(length))
+
+    def cache_bytes(self, length: int, context: int) -> int:
+        """The most that a cache of this length takes, with the room that it keeps to grow into."""
+        outgrown = _in_steps(length) - GROWTH_STEP
+        room = max(length, min(int(outgrown * self.cache_growth), context))
+        return _in_steps(room) * self.kv_per_token + self.state_bytes(length)
+
+    def pass_copies(self, length: int) -> int:
+        """What a pass holds for a sequence of this length, beside its cache and its activations."""
+        return self.state_copies * self.state_bytes(length) + self.logit_bytes if length else 0
+
+    def kv_room_for(self, usage: CacheUsage) -> int:
+        """What open caches need of a plan's `kv_bytes`. The room to work has one sequence's copies."""
+        return usage.peak_bytes + usage.tokens * self.scores_per_token - self.pass_copies(usage.tokens)
+
+
+def _in_steps(tokens: int) -> int:
+    return tokens + -tokens % GROWTH_STEP

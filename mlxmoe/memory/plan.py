@@ -15,8 +15,8 @@ ERROR_SHARE = 0.05  # of the memory option, for what the estimates miss
 POOL_SHARE = 0.75  # of what a pool could take of the system's memory; beyond this, systems start to compress it
 RESERVED_TOKENS = 8192  # kept free for the key/value cache unless `context` says otherwise
 RESERVED_SHARE = 1 / 3  # but a pool gives up no more than this of the room
-RESERVED_CHECKPOINTS = 16  # of recurrent state and sliding windows,
-CHECKPOINT_SHARE = 0.1  # in at most this much of the room
+RESERVED_SNAPSHOTS = 16  # of recurrent state and sliding windows,
+SNAPSHOT_SHARE = 0.1  # in at most this much of the room
 LEAST_TOKENS = 256
 WORKABLE_SHARE = 1 / 8  # of the experts: they keep that much memory however long the context, or else half of the room
 TRADE_SHARE = 1 / 16  # of the experts' memory: they give this much more than is needed, so that trades are few
@@ -51,6 +51,7 @@ class Plan:
     warning: str = ""
     lent_bytes: int = 0  # that the pool has given up for a long prefill
     withheld_bytes: int = 0  # that it has given up to the system
+    registered_bytes: int = 0  # that other consumers have, out of what was `room`
 
     @property
     def _extra_bytes(self) -> int:
@@ -62,9 +63,9 @@ class Plan:
         """All but the context."""
         needs = self.needs
         working = needs.working + needs.freed_buffers + self._extra_bytes
-        return needs.shared + self.expert_bytes + self.lent_bytes + working
+        return needs.shared + self.expert_bytes + self.lent_bytes + self.registered_bytes + working
 
-    @property
+    @cached_property
     def kv_bytes(self) -> int:
         """What running sequences and kept prefixes have, until the experts give way."""
         return self.room - self.expert_bytes - self.lent_bytes - self.withheld_bytes - self._extra_bytes
@@ -73,11 +74,14 @@ class Plan:
     def free_tokens(self) -> int:
         return self.kv_bytes // max(1, self.needs.per_token)
 
+    @cached_property
+    def most_kv_bytes(self) -> int:
+        """What all caches together may have, once the experts have given all that they may."""
+        return max(self.kv_bytes, self.room - self.least_experts - self.streaming_bytes)
+
     @property
     def kv_tokens(self) -> int:
-        """All caches together, once the experts have given all that they may."""
-        most = self.room - self.least_experts - self.streaming_bytes
-        return max(self.kv_bytes, most) // max(1, self.needs.per_token)
+        return self.most_kv_bytes // max(1, self.needs.per_token)
 
     @cached_property
     def _context(self) -> tuple[int, str]:
@@ -112,18 +116,14 @@ class Plan:
             text += f" Past {self.free_tokens:,}, {change}."
         return text
 
-    def traded(self, tokens: int) -> "Plan":
-        """The plan in which the experts give way, as far as they may, to caches of this many tokens."""
-        if tokens <= self.free_tokens or self.kv_tokens <= self.free_tokens:
+    def rebalanced(self, kv_bytes: int) -> "Plan":
+        """The plan in which the experts give way, as far as they may, to caches of this size."""
+        if min(kv_bytes, self.most_kv_bytes) <= self.kv_bytes:
             return self
-        left = self.room - self.streaming_bytes - tokens * self.needs.per_token - int(self.expert_bytes * TRADE_SHARE)
+        left = self.room - self.streaming_bytes - kv_bytes - int(self.expert_bytes * TRADE_SHARE)
         chunk, chunk_bytes = longer_chunk(self.needs, min(left * CHUNK_SHARE, left - self.least_experts))
         experts = min(self.expert_bytes, max(self.least_experts, left - chunk_bytes))
         return replace(self, placement="streamed", expert_bytes=experts, chunk=chunk)
-
-    def in_tokens(self, nbytes: int) -> int:
-        """As a part of `kv_tokens`. Where no cache grows, a token costs only its scores, or nothing."""
-        return nbytes // (self.needs.kv_per_token or self.needs.per_token or 1)
 
     def resized(self, size: int) -> "Plan":
         """With this much for the pool and its loan together. The loan keeps its share, as a prefill may be using it."""
@@ -161,8 +161,8 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     if placement == "streamed":
         working += streaming
     room, system_room = (each - needs.shared - working for each in (total, system))  # for experts and the context
-    checkpoints = min(RESERVED_CHECKPOINTS * needs.checkpoint, int(CHECKPOINT_SHARE * room))
-    reserved = max(least, min(reserved + checkpoints, int(RESERVED_SHARE * room)))
+    snapshots = min(RESERVED_SNAPSHOTS * needs.snapshot_bytes, int(SNAPSHOT_SHARE * room))
+    reserved = max(least, min(reserved + snapshots, int(RESERVED_SHARE * room)))
     if placement == "mapped" or not needs.experts:
         in_memory = needs.experts
     elif options.cache is None:

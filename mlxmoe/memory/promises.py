@@ -4,33 +4,51 @@ import threading
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from mlxmoe import machine
+from mlxmoe.memory.plan import Memory
+
 
 class Holder(Protocol):
     def filled_bytes(self) -> int: ...
 
 
-lock = threading.RLock()  # hold it from reading `unfilled` until the promise is made
+lock = threading.RLock()  # hold it from `memory_now` until the promise is made
+changes = 0  # counts promises made and ended, so that a model need not work out its share at every pass
 _promises: WeakKeyDictionary[Holder, int] = WeakKeyDictionary()  # in order of loading
 
 
 def make(holder: Holder, nbytes: int) -> None:
+    global changes
     with lock:
         _promises[holder] = nbytes
+        changes += 1
 
 
 def end(holder: Holder) -> None:
+    global changes
     with lock:
         _promises.pop(holder, None)
+        changes += 1
 
 
-def unfilled() -> int:
-    """It is negative where models hold spare memory, which they give up for a newcomer."""
+def memory_now(on_gpu: bool) -> Memory:
+    """The machine's memory as it will be when the open models have filled what they were promised."""
     with lock:
-        return sum(nbytes - holder.filled_bytes() for holder, nbytes in list(_promises.items()))
+        # This is negative where models hold spare memory, which they give up for a newcomer.
+        unfilled = sum(nbytes - holder.filled_bytes() for holder, nbytes in list(_promises.items()))
+    working_set = machine.working_set_room() if on_gpu else None
+    return Memory(
+        available=max(0, machine.available_memory(on_gpu) - unfilled),
+        in_use=machine.memory_in_use()[0] + unfilled,
+        working_set=working_set and working_set - unfilled,
+    )
 
 
 def share_of(holder: Holder, spare: int) -> int:
-    """Of what was spare when this model was loaded. Later ones have their promises, and all share the rest equally."""
+    """A model's share of the bytes that were `spare` when it was loaded.
+
+    Later models have their promises out of those bytes, and all share the rest equally.
+    """
     with lock:
         holders = list(_promises)
         later = holders[holders.index(holder) + 1 :]

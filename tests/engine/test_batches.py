@@ -109,7 +109,7 @@ def test_a_kept_prefix_does_not_hold_the_batchs_recurrent_state(tmp_path):
             together(model, [{"prompt": [7 + n, 9], "max_tokens": 3, "min_tokens": 3} for n in range(count)])
             model._thread.call(mx.synchronize)
             held.append(mx.get_active_memory() - before)
-    assert max(held) < model._runner.plan.needs.checkpoint
+    assert max(held) < model._runner.plan.needs.snapshot_bytes
 
 
 @every_backend
@@ -199,16 +199,16 @@ def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
     with mlxmoe.load(olmoe, backend=backend, dtype="float32", threads=1) as model:
         expected = tokens(together(model, entries))
         assert max(map(len, steps(passes))) == 3
-        experts = model._runner.model.manager
-        limit_caches(model, 1400)
+        limit_caches(model, 1060)
         scheduler, preempted = model._engine.scheduler, []
         preempt = scheduler._preempt
         monkeypatch.setattr(scheduler, "_preempt", lambda sequence: preempted.append(preempt(sequence)))
-        passes = record_passes(monkeypatch, lambda: held.append(model._runner.kv.bytes_held()))
+        passes = record_passes(monkeypatch, lambda: held.append(model._runner.kv.usage()))
         replies = together(model, entries)
     assert tokens(replies) == expected
     assert max(map(len, steps(passes))) == 2
-    assert max(held) <= 1400 * experts.plan.needs.kv_per_token * 1.1
+    needs = model._runner.plan.needs
+    assert max(usage.nbytes + usage.tokens * needs.scores_per_token for usage in held) <= 1060 * needs.per_token
     assert preempted
 
 

@@ -125,7 +125,7 @@ def test_neither_prefixes_nor_chunks_nor_placement_change_the_reply(tmp_path, mo
         from_memory = reply(model, prompt, 4)
     with mlxmoe.load(folder, backend="mlx", disk_cache="1GB", experts="streamed") as model:
         from_disk = reply(model, prompt, 4)
-    monkeypatch.setattr("mlxmoe.engine.runner.next_chunk", lambda *_: 100)
+    monkeypatch.setattr("mlxmoe.memory.chunks.next_chunk", lambda *_: 100)
     monkeypatch.setattr(mlx_backend, "GATHER_BYTES", 1)
     passes.clear()
     with mlxmoe.load(folder, backend="mlx", cache=5 * smallest_cache(folder)) as model:

@@ -32,7 +32,7 @@ KINDS = {
 @pytest.fixture
 def short_intervals(monkeypatch):
     """So that short prompts have many checkpoints."""
-    for module in ("checkpoints", "manager"):
+    for module in ("snapshots", "manager"):
         monkeypatch.setattr(f"mlxmoe.kv.{module}.INTERVAL", 16)
 
 
@@ -43,7 +43,7 @@ def test_every_family_resumes_within_a_prompt_and_after_a_restart(tmp_path, fami
     with mlxmoe.load(folder, **options) as model:
         first = answer(model, prompt, 2)
         result = answer(model, edited, 2)
-        assert result[2].cached_tokens >= (32 if model._runner.kv._has_small_checkpoints else 0)
+        assert result[2].cached_tokens >= (32 if model._runner.kv._has_small_snapshots else 0)
     with mlxmoe.load(folder, **options) as model:
         again = answer(model, prompt, 2)
     assert again[2].disk_cached_tokens == 69
@@ -57,7 +57,7 @@ def test_every_family_resumes_within_a_prompt_and_after_a_restart(tmp_path, fami
 def test_random_histories_give_the_answers_of_fresh_computation(tmp_path, kind, backend, monkeypatch, short_intervals):
     for module in ("keys", "reuse"):
         monkeypatch.setattr(f"mlxmoe.kv.{module}.BLOCK", 32)
-    monkeypatch.setattr("mlxmoe.kv.manager.GROWTH_STEP", 8)
+    monkeypatch.setattr("mlxmoe.memory.footprint.GROWTH_STEP", 8)
     (family, own), seed = KINDS[kind], int(os.environ.get("SEED", 0))
     rng, prompts, seen = random.Random(f"{kind} {backend} {seed}"), [text(0, 70)], set()
     folder = tiny.write_model(tmp_path / "model", family, **{"head_dim": 32} if own else {})
@@ -155,7 +155,7 @@ def test_common_beginnings_are_kept_once(model):
 
 
 def test_small_requests_do_not_evict_a_long_document(model):
-    limit_caches(model, 1300)
+    limit_caches(model, 1100)
     answer(model, document := text(4, 500), 1)
     for seed in range(40):
         answer(model, text(100 + seed, 16), 1)
@@ -181,7 +181,7 @@ def test_conversations_is_an_upper_bound(olmoe):
 def test_checkpoints_are_thinned_before_a_conversation_is_lost(tmp_path, short_intervals):
     with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next"), backend=QUICK, dtype="float32") as model:
         needs, prompt = model._runner.plan.needs, text(5, 300)
-        limit_caches(model, 600 + 6 * needs.checkpoint // needs.per_token)
+        limit_caches(model, 600 + 6 * needs.snapshot_bytes // needs.per_token)
         answer(model, prompt, 1)
         assert 3 < sum(key.is_checkpoint for key in model._runner.kv.prefixes.memory.entries) < 300 // 16
         assert answer(model, [*prompt, 7], 1)[2].cached_tokens == 300

@@ -74,8 +74,7 @@ def test_a_mapped_prefill_has_two_layers_under_way(mac, tmp_path):
 def test_the_pool_pays_for_longer_chunks_and_gets_its_memory_back(mac, tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, num_experts=32)
     one, sizes = smallest_cache(folder), []
-    for module in ("memory.chunks", "engine.runner"):
-        monkeypatch.setattr(f"mlxmoe.{module}.next_chunk", lambda plan, *_: 1024 if plan.lent_bytes else 128)
+    monkeypatch.setattr(chunks, "next_chunk", lambda plan, *_: 1024 if plan.lent_bytes else 128)
     with mlxmoe.load(folder, cache=8 * one, prefetch=False) as model:
         options = {"max_tokens": 3, "on_progress": lambda _: sizes.append(model.stats().expert_bytes)}
         *_, last = mlxmoe.stream_generate(model, LONG, **options)
@@ -94,7 +93,7 @@ def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
         *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1, **UNSEEDED)
         cache = model.new_cache()
         model.prefill(LONG[:300], cache)
-        assert model._runner.kv.size_of(cache) < 500
+        assert cache.nbytes < 500 * model._runner.plan.needs.kv_per_token
     assert last.stats.cached_tokens >= 299
 
 
@@ -142,7 +141,9 @@ def test_a_chunk_always_fits_in_the_plan():
         plan = make_plan(needs, LoadOptions(), Memory(available))
         position = rng.randrange(plan.context - 64)
         held = rng.randrange(position, plan.kv_tokens - 63)
-        plan = chunks.with_loan(plan.traded(held + 64), position, held * needs.kv_per_token, plan.context - position)
+        plan = chunks.with_loan(
+            plan.rebalanced((held + 64) * needs.per_token), position, held * needs.kv_per_token, plan.context - position
+        )
         sizes.add(chunk := chunks.next_chunk(plan, position, held * needs.kv_per_token))
         fixed = needs.shared + plan.expert_bytes + needs.working + max(0, chunk - CHUNK) * needs.working_per_token
         scores = needs.score_bytes * chunk * (position + chunk)

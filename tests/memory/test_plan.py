@@ -26,7 +26,7 @@ NEEDS = Footprint(
 
 def total_bytes(plan):
     """With the context full."""
-    return plan.traded(plan.context).fixed_bytes + plan.needs.per_token * plan.context
+    return plan.rebalanced(plan.context * plan.needs.per_token).fixed_bytes + plan.needs.per_token * plan.context
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,8 @@ def test_every_trade_fits_and_leaves_a_workable_cache():
     for _ in range(300):
         available = rng.randrange(4 * GB, 40 * GB)
         rest = make_plan(replace(NEEDS, read_buffer=4 << 20), LoadOptions(), Memory(available))
-        plan = rest.traded(tokens := rng.randrange(rest.kv_tokens + 1))
+        tokens = rng.randrange(rest.kv_tokens + 1)
+        plan = rest.rebalanced(tokens * rest.needs.per_token)
         assert plan.fixed_bytes + tokens * NEEDS.per_token <= 0.9 * available
         assert (plan is rest) == (tokens <= rest.free_tokens)
         assert plan.expert_bytes >= min(NEEDS.experts / 8, 0.45 * rest.room)
@@ -97,7 +98,10 @@ def test_every_trade_fits_and_leaves_a_workable_cache():
 
 @pytest.mark.parametrize("options", [{}, {"cache": "2GB"}, {"cache": "20GB"}, {"experts": "streamed"}])
 def test_more_memory_never_gives_less_context(options):
-    needs, contexts = replace(NEEDS, trained_context=10**7, gathered=GB // 4, read_buffer=4 << 20, checkpoint=10**7), []
+    needs, contexts = (
+        replace(NEEDS, trained_context=10**7, gathered=GB // 4, read_buffer=4 << 20, snapshot_bytes=10**7),
+        [],
+    )
     for memory in range(3 * GB, 40 * GB, GB // 20):
         with suppress(mlxmoe.Error):
             contexts.append(make_plan(needs, LoadOptions(memory=memory, **options), Memory(32 * GB)).context)
@@ -108,7 +112,7 @@ def test_more_memory_never_gives_less_context(options):
 @pytest.mark.parametrize("options", [{"cache": "8GB"}, {"experts": "mapped"}])
 def test_a_chosen_cache_or_placement_is_never_traded(options):
     rest = make_plan(NEEDS, LoadOptions(**options), Memory(26 * GB))
-    plan = rest.traded(rest.kv_tokens)
+    plan = rest.rebalanced(rest.most_kv_bytes)
     assert (plan.placement, plan.expert_bytes) == (rest.placement, rest.expert_bytes)
 
 

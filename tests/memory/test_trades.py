@@ -9,7 +9,7 @@ import pytest
 
 import mlxmoe
 from mlxmoe import machine
-from mlxmoe.kv import manager
+from mlxmoe.memory import budget
 from tests.support import tiny
 from tests.support.macos import CRITICAL
 from tests.support.prefixes import answer, assert_as_computed, limit_caches, text
@@ -57,7 +57,7 @@ def test_a_pool_keeps_its_hottest_experts_without_reading_them_again(many_expert
         limit_caches(model, 300, may_trade=True)
         expected, experts = tiny.logits_of(model), model._runner.model.manager
         before, rates = model.stats(), experts._usage.rates[..., -1].copy()
-        model._thread.call(experts.trade, 300 + before.expert_bytes // 2 // experts.plan.needs.per_token)
+        model._thread.call(experts.memory.rebalance, experts.plan.kv_bytes + before.expert_bytes // 2)
         after = model.stats()
         kept, lost = in_memory(after), in_memory(before) & ~in_memory(after)
         assert after.bytes_read == before.bytes_read
@@ -69,7 +69,7 @@ def test_a_pool_keeps_its_hottest_experts_without_reading_them_again(many_expert
 
 
 def test_a_prefix_that_is_on_disk_gives_the_memory_back_when_idle(many_experts, monkeypatch):
-    monkeypatch.setattr(manager, "IDLE_FOR", 0)
+    monkeypatch.setattr(budget, "IDLE_SHRINK_SECONDS", 0)
     with mlxmoe.load(many_experts, disk_cache="1GB") as model:
         limit_caches(model, 100, may_trade=True)
         assert answer(model, text(0, 600), 1)[2].placement == "streamed"

@@ -33,17 +33,17 @@ def forget_all(model):
 
 def limit_caches(model, tokens, may_trade=False):
     """As if the plan had left the caches this many tokens: a tiny model's `memory` would be lost in Python's own."""
-    experts = model._runner.model.manager
+    memory = model._runner.model.memory
 
     def limit():
-        plan = experts._rest
+        plan = memory._planned
         size = tokens * plan.needs.per_token
         least = plan.least_experts if may_trade else plan.expert_bytes
         changes = dict(room=plan.room - plan.kv_bytes + size, reserved_bytes=size, spared_bytes=0, streaming_bytes=0)
         changes["room"] -= plan.streaming_bytes if plan.placement == "streamed" else 0
         model._runner.kv.clear()
-        experts._rest_as(replace(plan, least_experts=least, **changes))
-        model._runner.kv.when_idle()
+        memory._adopt(replace(plan, least_experts=least, **changes))
+        memory.rebalance(0)
 
     model._thread.call(limit)
 

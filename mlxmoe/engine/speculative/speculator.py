@@ -49,8 +49,8 @@ class Speculator:
         rows = min(
             sequence.max_length - length,
             runner.same_rope_until(length) - length + 1,
-            runner.plan.kv_tokens - runner.kv.tokens_held(),
-            runner.next_chunk(length, 0, may_borrow=False),
+            runner.kv.spare_tokens(cache, 1 + self._longest),
+            runner.memory.next_chunk(length, 0, may_borrow=False),
         )
         if cache.stateful:  # a snapshot must not hold guesses
             rows = min(rows, -length % INTERVAL)
