@@ -1,72 +1,77 @@
 """Keeps prefixes' blocks and checkpoints in files. docs/formats.md has the layout.
 
-A file's name follows from its tokens, so there is no index for two processes to disagree about.
+A file's name follows from its tokens. The files alone say what is cached: `disk_index` and `disk_usage` only spare
+each request a look at them all.
 """
 
 import hashlib
 import json
+import math
 import os
 import shutil
-import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from mlxmoe.files import cache_folder
-from mlxmoe.kv import labels, leftovers
+from mlxmoe.kv import disk_journal, disk_usage, labels, leftovers
 from mlxmoe.kv.blob import Blob, offsets_of
-from mlxmoe.kv.keys import Key
+from mlxmoe.kv.disk_files import MAGIC, file_name, packed_header, read_header
+from mlxmoe.kv.disk_index import DiskIndex
+from mlxmoe.kv.disk_usage import DiskUsage
+from mlxmoe.kv.keys import USUAL_TREE, Key
 from mlxmoe.kv.labels import Label
 from mlxmoe.progress import Progress, Report
 from mlxmoe.sizes import format_size
 
-MAGIC = b"mlxmoe-prefix-2\n"  # with the version, which must change whenever a cache would be computed differently
 FOLDER_PREFIX = "v2-"
-MOST_HEADER = 1 << 22  # bytes
-MOST_FILES = 16384
 LEFT_FREE = 2_000_000_000  # bytes of the disk
-RECOUNT_AFTER = 1.0  # seconds; another process may have written since
 CLOSING_TIME = 5.0  # seconds for the writes that are still waiting
 
 
 class DiskCache:
+    """One model's part of the disk cache. It reads on the caller's thread, and writes on its own."""
+
     def __init__(self, identity: object, limit: int, report: Report) -> None:
         """`identity` is everything that shapes the caches, apart from the tokens."""
         self._identity = hashlib.sha256(MAGIC + json.dumps(identity, default=str).encode()).hexdigest()[:32]
-        self._folder = cache_folder("prefixes") / (FOLDER_PREFIX + self._identity)
-        self._limit, self._report, self._has_warned = limit, report, False
-        self._writer = ThreadPoolExecutor(1, "mlxmoe-prefixes")
-        self._files: dict[str, tuple[float, int]] = {}  # of every model: when each was used, and its size
-        self._counted_at, self._give_up_at = -RECOUNT_AFTER, float("inf")
+        self._root = cache_folder("prefixes")
+        self._folder = self._root / (FOLDER_PREFIX + self._identity)
+        self._limit = limit
+        self._report = report
+        self._has_warned = False
+        self._give_up_at = math.inf
+        self._index = DiskIndex(self._folder)
+        self._usage = DiskUsage(self._root)
         self._unreadable: set[Key] = set()
-        self._writer.submit(leftovers.remove_version_1, self._folder.parent)
+        self._writer = ThreadPoolExecutor(1, "mlxmoe-prefixes")
+        self._writer.submit(leftovers.remove_version_1, self._root)
+        # Every prompt looks among the first blocks, so they are listed before one comes.
+        self._writer.submit(self._index.neighbours, Key(USUAL_TREE.root, 0, b""))
 
     def _path(self, key: Key) -> Path:
-        return self._folder / key.parent / _name(key)
+        return self._folder / key.parent / file_name(key)
 
     def blocks_beside(self, wanted: Key) -> list[Key]:
-        """Those with the same parent; or only this one, if it is there."""
+        """The block itself if it is on disk, and otherwise those with its parent that are nearest to it in order."""
         if os.path.exists(self._path(wanted)) and wanted not in self._unreadable:  # noqa: PTH110 (Path's can raise)
             return [wanted]
-        return [key for key in _blocks_in(self._folder / wanted.parent, wanted.start) if key not in self._unreadable]
+        return self._index.neighbours(wanted, self._unreadable)
 
     def checkpoints_within(self, block: Key) -> list[Key]:
-        names = _names_in(self._folder / block.parent)
-        counts = {name.partition("-")[0] for name in names if name.endswith(".checkpoint")}
-        keys = [block.checkpoint_after(count) for count in range(1, block.count + 1) if str(count) in counts]
-        return [key for key in keys if _name(key) in names and key not in self._unreadable]
+        """The checkpoints on disk that follow some of this block's tokens."""
+        return [key for key in self._index.beginnings(block, checkpoints=True) if key not in self._unreadable]
 
     def read(self, key: Key) -> Blob | None:
-        """None if it has gone or is damaged."""
+        """A file's arrays, or None if it has gone or is damaged."""
         path = self._path(key)
         try:
             with path.open("rb") as file:
-                header = _read_header(file)
+                header = read_header(file)
                 is_right = (header["identity"], header["name"]) == (self._identity, path.name)
                 if not is_right or file.tell() + offsets_of(header["layout"])[-1] != os.fstat(file.fileno()).st_size:
                     raise ValueError
@@ -77,17 +82,17 @@ class DiskCache:
             return blob
         except (OSError, ValueError):
             self._unreadable.add(key)
-            _remove(path)
+            disk_usage.remove(self._root, path)
             return None
 
     def save(self, key: Key, blob: Blob, label: Label | None, now: float) -> Future[bool] | None:
-        """In the background; a file that is there already is only marked as used. The blob must stay as it is."""
+        """Writes a file in the background, or marks it as used if it is there. The blob must stay as it is."""
         self._unreadable.discard(key)
         return self._in_background(partial(self._save, key, blob, label, _used_at(key, now)))
 
     def touch(self, key: Key, now: float) -> Future[bool] | None:
-        """Mark a file as used, in the background. The result is whether it is there: it is never written again."""
-        return self._in_background(partial(self._touch, self._path(key), _used_at(key, now)))
+        """Marks a file as used, in the background. The result is whether it is there: it is never written again."""
+        return self._in_background(partial(_touch, self._path(key), _used_at(key, now)))
 
     def _in_background(self, job: Callable[[], bool]) -> Future[bool] | None:
         with suppress(RuntimeError):  # Python is exiting
@@ -95,68 +100,51 @@ class DiskCache:
         return None
 
     def _save(self, key: Key, blob: Blob, label: Label | None, used_at: float) -> bool:
+        path = self._path(key)
         with label.writing if label else nullcontext():
             if label and label.is_forgotten:
                 return False
             try:
-                self._folder.parent.parent.mkdir(parents=True, exist_ok=True)
-                self._folder.parent.mkdir(0o700, exist_ok=True)
+                self._root.parent.mkdir(parents=True, exist_ok=True)
+                self._root.mkdir(0o700, exist_ok=True)
                 if label:
-                    labels.mark(self._path(key), label)
-                return self._touch(self._path(key), used_at) or self._write(key, blob, used_at)
+                    labels.mark(path, label)
+                if _touch(path, used_at):
+                    return True
+                with self._usage.locked():
+                    return self._write(key, blob, used_at)
             except FileNotFoundError:  # the folder is being cleared
                 return False
             except OSError as error:
-                self._warn(f"Prefixes cannot be saved in {self._folder.parent}: {error.strerror or error}.")
+                self._warn(f"Prefixes cannot be saved in {self._root}: {error.strerror or error}.")
                 return False
 
-    def _touch(self, path: Path, used_at: float) -> bool:
-        try:
-            os.utime(path, (used_at, used_at))
-        except OSError:
-            return False
-        if known := self._files.get(str(path)):
-            self._files[str(path)] = used_at, known[1]
-        return True
-
     def _write(self, key: Key, blob: Blob, used_at: float) -> bool:
-        path = self._path(key)
         if time.monotonic() > self._give_up_at:
             return False
+        path = self._path(key)
         data = memoryview(blob.memory)[: blob.nbytes]
         about = {"identity": self._identity, "name": path.name, "tokens": key.tokens.hex(), "crc32": zlib.crc32(data)}
-        header = json.dumps(about | {"tree": blob.tree, "layout": blob.layout}).encode()
-        start = MAGIC + len(header).to_bytes(4, "little") + zlib.crc32(header).to_bytes(4, "little") + header
+        start = packed_header(about | {"tree": blob.tree, "layout": blob.layout})
         if not self._make_room(len(start) + len(data), used_at):
             return False
+        disk_journal.record(self._root, path)  # first, so that it is counted even if this process is killed
         _write_privately(path, start, data, used_at)
-        self._files[str(path)] = used_at, len(start) + len(data)
-        for shorter in [] if key.is_checkpoint else _blocks_in(path.parent, key.start):
-            if shorter != key and key.tokens.startswith(shorter.tokens):
-                self._evict(str(self._path(shorter)))
+        disk_journal.record(self._root, path)
+        if not key.is_checkpoint:
+            for shorter in self._index.beginnings(key, checkpoints=False):
+                if shorter != key:
+                    disk_usage.remove(self._root, self._path(shorter))
         return True
 
     def _make_room(self, size: int, used_at: float) -> bool:
-        """By evicting files that were last used before then."""
-        if time.monotonic() - self._counted_at >= RECOUNT_AFTER:
-            self._files, self._counted_at = dict(_files_in(self._folder.parent)), time.monotonic()
-        total = sum(nbytes for _, nbytes in self._files.values())
-        most = min(self._limit, total + shutil.disk_usage(self._folder.parent).free - LEFT_FREE)
-        if size > most and most < self._limit:
+        """Evicts files that were last used before `used_at`, within the cap and the disk's free space."""
+        self._usage.catch_up()
+        most = min(self._limit, self._usage.nbytes + shutil.disk_usage(self._root).free - LEFT_FREE)
+        has_room = self._usage.make_room(size, most, used_at)
+        if not has_room and most < self._limit:
             self._warn(f"Prefixes are not being saved, as the disk has under {format_size(LEFT_FREE + size)} free.")
-        is_full = total + size > most or len(self._files) >= MOST_FILES
-        for path, (when, nbytes) in sorted(self._files.items(), key=lambda file: file[1]) if is_full else ():
-            if when >= used_at or (total + size <= most and len(self._files) < MOST_FILES):
-                break
-            if labels.is_needed(Path(path)):
-                continue
-            self._evict(path)
-            total -= nbytes
-        return total + size <= most and len(self._files) < MOST_FILES
-
-    def _evict(self, path: str) -> None:
-        self._files.pop(path, None)
-        _remove(Path(path))
+        return has_room
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
@@ -173,61 +161,23 @@ def _used_at(key: Key, now: float) -> float:
     return now - (key.end + key.is_checkpoint) * 1e-6
 
 
-def _name(key: Key) -> str:
-    return f"{key.count}-{key.digest}.{'checkpoint' if key.is_checkpoint else 'block'}"
-
-
-def _names_in(folder: Path) -> set[str]:
-    with suppress(OSError):
-        return set(os.listdir(folder))  # noqa: PTH208
-    return set()
-
-
-def _blocks_in(folder: Path, start: int) -> Iterator[Key]:
-    for name in _names_in(folder):
-        if name.endswith(".block"):
-            with suppress(OSError, ValueError):
-                yield _key_of(folder, name, start)
-
-
-@lru_cache(MOST_FILES)
-def _key_of(folder: Path, name: str, start: int) -> Key:
-    with (folder / name).open("rb") as file:
-        key = Key(folder.name, start, bytes.fromhex(_read_header(file)["tokens"]))
-    if _name(key) != name:
-        raise ValueError
-    return key
-
-
-def _read_header(file: BinaryIO) -> dict[str, Any]:
-    magic, size, checksum = file.read(len(MAGIC)), *(int.from_bytes(file.read(4), "little") for _ in range(2))
-    if magic != MAGIC or size > MOST_HEADER or zlib.crc32(header := file.read(size)) != checksum:
-        raise ValueError
-    return dict(json.loads(header))
+def _touch(path: Path, used_at: float) -> bool:
+    try:
+        os.utime(path, (used_at, used_at))
+    except OSError:
+        return False
+    return True
 
 
 def _write_privately(path: Path, start: bytes, data: memoryview, used_at: float) -> None:
+    """Writes a file whole or not at all, for this user alone. The caller holds the folder's lock."""
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(leftovers.UNFINISHED, dir=path.parent)
+    unfinished = path.with_name(path.name + leftovers.UNFINISHED)
     try:
-        with open(descriptor, "wb") as file:  # noqa: PTH123
+        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:  # noqa: PTH123
             file.writelines([start, data])
-        os.utime(name, (used_at, used_at))
-        Path(name).replace(path)
+        os.utime(unfinished, (used_at, used_at))
+        unfinished.replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
-
-
-def _files_in(root: Path) -> Iterator[tuple[str, tuple[float, int]]]:
-    for folder, _, names in os.walk(root):
-        for path in (f"{folder}/{name}" for name in names):
-            with suppress(OSError):
-                found = os.lstat(path)
-                yield path, (found.st_mtime, found.st_size)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
-        path.parent.rmdir()  # if that was its last
+        unfinished.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from mlxmoe.errors import OptionError
 from mlxmoe.files import cache_folder, write_error
-from mlxmoe.kv import leftovers
+from mlxmoe.kv import disk_journal, leftovers
 
 FOLDER = "labels"
 
@@ -53,6 +53,7 @@ def mark(file: Path, label: Label) -> None:
     if name not in _names_in(listing):
         with listing.open("a") as lines:
             lines.write(f"{name}\n")
+        disk_journal.record(file.parents[2], listing)
 
 
 def is_needed(path: Path) -> bool:
@@ -94,4 +95,5 @@ def _remove_listed(root: Path, listing: Path) -> None:
         for file in list(root.glob("*/*/*")):
             if "/".join(file.parts[-3:]) in names:
                 leftovers.remove_file(file)
+        disk_journal.discard(root)  # its names are hashes of the prompts
     listing.unlink(missing_ok=True)

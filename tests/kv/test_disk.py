@@ -26,11 +26,11 @@ def run(folder, prompt=PROMPT, reports=None, label=None, **options):
 
 
 def files(home):
-    return sorted(path for path in (home / "prefixes").rglob("*") if path.is_file())
+    return sorted(path for path in (home / "prefixes").glob("*/**/*") if path.is_file())
 
 
 def size(home):
-    return sum(path.stat().st_size for path in files(home))
+    return sum(path.stat().st_size for path in (home / "prefixes").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("disk_cache", [None, 0])
