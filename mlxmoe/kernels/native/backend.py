@@ -8,6 +8,7 @@ from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ExpertKernel, ExpertMlp, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import fill_layer
 from mlxmoe.kernels.native import layers
+from mlxmoe.kernels.native.fast import with_fast_functions
 from mlxmoe.kernels.native.processor import Matrices, Processor
 
 
@@ -42,7 +43,7 @@ class NativeBackend:
         return self._stacks[weights]
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        return model
+        return with_fast_functions(model)
 
     def use_threads(self, count: int) -> None:
         self.cpu.use_threads(count)
