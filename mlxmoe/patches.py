@@ -20,6 +20,14 @@ def override(layer: nn.Module, **methods: Callable[..., Any]) -> None:
     layer.__class__ = type(type(layer).__name__, (type(layer),), methods)
 
 
+def shallow_copy(layer: nn.Module) -> Any:
+    """A layer with the same class and children, which can be altered on its own."""
+    copy: Any = dict.__new__(type(layer))
+    vars(copy).update(vars(layer))
+    dict.update(copy, layer)
+    return copy
+
+
 def calls_attention(layer: object) -> bool:
     """Whether the layer calls mlx-lm's function. MLX's own has the same name, but is an attribute of `mx.fast`."""
     if not isinstance(layer, nn.Module) or not callable(layer):

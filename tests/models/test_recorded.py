@@ -16,9 +16,16 @@ from tests.support.running import is_recorded, needs_native, smallest_cache, unt
 pytestmark = needs_native
 
 # docs/models.md names these.
-UNRECORDED = {
-    "deepseek_v32", "deepseek_v41", "glm_moe_dsa", "jamba", "llama4", "longcat_flash_ngram", "muse_spark",
-}  # fmt: skip
+FALLBACKS = {
+    "deepseek_v32": ["DeepseekV32Attention"],
+    "glm_moe_dsa": ["DeepseekV32Attention"],
+    "jamba": ["JambaMambaMixer"],
+    "longcat_flash_ngram": ["NgramEmbedding"],
+    "deepseek_v41": "whole",
+    "llama4": "whole",
+    "muse_spark": "whole",
+}
+UNRECORDED = set(FALLBACKS)  # in part or whole
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
 SHARED_KEYS = {
@@ -43,14 +50,15 @@ LONG = np.random.default_rng(2).integers(VOCABULARY, size=1400).tolist()
 
 
 def test_every_family_is_recorded_but_a_known_few():
-    refused = set()
+    found = {}
     for family in (*MAIN, *OTHERS, *DENSE, "opt"):
         model = build_skeleton(config_of(family))
         try:
-            recorded_sizes(model, list(expert_layers(model)))
+            sizes = recorded_sizes(model, list(expert_layers(model)), may_fall_back=True)
+            found[family] = [each.kind for each in sizes.fallbacks]
         except Unrecordable:
-            refused.add(family)
-    assert refused == UNRECORDED
+            found[family] = "whole"
+    assert {family: kinds for family, kinds in found.items() if kinds} == FALLBACKS
 
 
 @pytest.mark.parametrize(("family", "count"), [("llama4", 1), ("olmoe", 0)])

@@ -21,19 +21,23 @@ class Window:
 
 
 class RecordedCache:
-    """One layer's. `window` is how many tokens it keeps, if not all; `bits` is 0 unless it is quantized."""
+    """One layer's key/value cache."""
 
-    __slots__ = ("_bits", "_position", "arrays", "keys_and_values", "leaf", "window")
+    __slots__ = ("_bits", "_is_written", "_position", "arrays", "keys_and_values", "leaf", "window")
 
     def __init__(self, position: mx.array, window: int | None, bits: int, leaf: int) -> None:
+        """`window` is how many tokens it keeps, if not all. `bits` is 0 unless it is quantized."""
         self.leaf = leaf
-        self._position, self.window, self._bits = position, window, 0 if window else bits
+        self.window = window
+        self._position = position
+        self._bits = 0 if window else bits
+        self._is_written = False
         self.keys_and_values: list[mx.array] = []
         self.arrays: list[int] = []  # its numbers among the program's cached arrays
 
     @property
     def offset(self) -> mx.array:
-        return self._position + 1 if self.keys_and_values else mx.array(self._position)
+        return self._position + 1 if self._is_written else mx.array(self._position)
 
     def make_mask(self, tokens: int, window_size: int | None = None, return_array: bool = False) -> Window | None:
         if window_size and self.window and window_size > self.window:
@@ -41,10 +45,17 @@ class RecordedCache:
         return Window(window_size) if window_size and window_size != self.window else None
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple["Held", "Held"]:
-        if self.keys_and_values or any(x.shape[::2] != (1, 1) for x in (keys, values)):
+        if self._is_written or any(x.shape[::2] != (1, 1) for x in (keys, values)):
             raise Unrecordable(OWN_WAY)
+        self._is_written = True
         self.keys_and_values = [mx.array(keys), mx.array(values)]
         return Held(self, 0), Held(self, 1)
+
+    def give_away(self) -> None:
+        """Leave this cache to a module that falls back. That runs for all of a pass's tokens before any other does."""
+        if self._is_written:
+            raise Unrecordable("its layers share a cache")
+        self._is_written = True
 
     def shapes(self, arrays: list[mx.array]) -> list[CachedShape]:
         sizes = [array.shape[-1] for array in arrays]

@@ -1,13 +1,17 @@
 """A pass through a recorded model, for any sequences with any number of tokens each."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlxmoe.decoders.interface import Inputs, Outputs
+from mlxmoe.decoders.recorded.fallback import RunModule
+from mlxmoe.decoders.recorded.module_runner import ModuleRunner
 from mlxmoe.decoders.recorded.recorder import ChooseHeads, Recording, RunExperts, RunMlp
 from mlxmoe.decoders.taps import NO_ENDS, Taps
 from mlxmoe.errors import OptionError
@@ -18,7 +22,7 @@ from mlxmoe.kernels.native.backend import NativeBackend
 from mlxmoe.kernels.native.bridge import floats
 from mlxmoe.kernels.native.program import Frame, Program, Segment
 from mlxmoe.kernels.recording.steps import Step, Steps
-from mlxmoe.kv.cache import Cache
+from mlxmoe.kv.cache import Cache, leaves
 from mlxmoe.kv.host import HostCache, HostState, HostWindow
 from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.sparsity.native import NativeSparsity
@@ -43,10 +47,17 @@ class _Replay:
         self.widths = {end: recording.layout.width(end) for end in ends}
 
 
+class _Pass(NamedTuple):
+    replay: _Replay
+    frame: Frame
+    longest: int  # the most keys that a token may attend to, if attention is run in parts; or else 0
+    modules: ModuleRunner | None  # if any fall back
+
+
 class RecordedDecoder:
     def __init__(
         self,
-        record: Callable[[tuple[int, ...] | None], Recording],
+        record: Callable[..., Recording],
         model: Any,
         taps: Taps,
         backend: Backend,
@@ -55,7 +66,7 @@ class RecordedDecoder:
         context: ForwardContext,
         sparsity: SparsityPlan | None,
     ) -> None:
-        """`record` takes None, or the `axis_of_pair` of the positions that passes will be given."""
+        """`record` makes a recording, and takes the `axis_of_pair` of any positions that passes will be given."""
         assert isinstance(backend, NativeBackend)
         self._record = None if sparsity else record  # which would keep a second copy of the routers
         self._taps = taps
@@ -65,7 +76,7 @@ class RecordedDecoder:
         self._dtype = dtype or "float16"  # of the keys and values; activations are always float32
         if sparsity:  # or else no pause asks for it
             self._sparsity = NativeSparsity(sparsity, model, backend.cpu)
-        recording = record(None)
+        recording = record()
         self._replay = _Replay(recording)
         self._positioned: dict[tuple[int, ...], _Replay] = {}  # by `axis_of_pair`, each recorded when first needed
         self._shapes = recording.steps.cached
@@ -74,24 +85,33 @@ class RecordedDecoder:
         self._windows = list(dict.fromkeys(recording.windows))
         self._owners = [self._windows.index(window) for window in recording.windows]
         self._places = [(owner, self._owners[:n].count(owner)) for n, owner in enumerate(self._owners)]
+        # A sequence's caches are the program's, and then those of the modules that fall back.
+        self._host_count = len(self._windows) + bool(self._state_size)
+        self._library_leaves = recording.library_leaves
+        self._library_model = model if recording.fallbacks else None
 
     def make_cache(self) -> list[Any]:
         caches: list[Any] = []
         for number, window in enumerate(self._windows):
             shapes = [shape for shape, owner in zip(self._shapes, self._owners, strict=True) if owner == number]
             caches.append(HostWindow(shapes, self._dtype, window) if window else HostCache(shapes, self._dtype))
-        return [*caches, HostState(self._state_size)] if self._state_size else caches
+        if self._state_size:
+            caches.append(HostState(self._state_size))
+        if self._library_leaves:
+            library = list(leaves(make_prompt_cache(self._library_model)))
+            caches += [library[number] for number in self._library_leaves]
+        return caches
 
     def can_drop_draft(self, cache: Cache) -> bool:
-        """Whether a draft's wrong guesses can be cut off the cache."""
-        return cache.can_drop_last
+        """Whether a draft's wrong guesses can be cut off the cache. In the library's, a token overwrites a window."""
+        return all(type(layer) is HostWindow for layer in cache.stateful)
 
     def __call__(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
         replay = self._replay
         end = replay.logits_end if self._context.wants_logits else replay.cache_end
-        frame = self._frame(replay, tokens, caches, end)
-        self._run(replay, frame, caches, 0, end)
-        return self._finish(replay, frame, tokens, caches)
+        current = self._begin(replay, tokens, caches, None, end)
+        self._run(current, 0, end)
+        return self._finish(current, tokens, caches)
 
     def forward(self, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs]) -> Outputs:
         self._taps.check(tokens, inputs)
@@ -100,19 +120,21 @@ class RecordedDecoder:
         if not (recording.embedded and recording.hidden):
             raise OptionError(NO_ENDS)
         end = replay.logits_end if self._context.wants_logits else recording.hidden_end
-        frame = self._frame(replay, tokens, caches, end)
+        current = self._begin(replay, tokens, caches, inputs, end)
+        frame = current.frame
         if recording.rope_positions:
             frame[recording.rope_positions][:] = frame[recording.position]
         rows = _rows_of(tokens)
         for own_rows, own in zip(rows, inputs, strict=True):
             if recording.rope_positions and own.positions is not None:
                 frame[recording.rope_positions][own_rows] = np.asarray(own.positions.values).T
-        self._run(replay, frame, caches, 0, recording.embedded_end)
-        for own_rows, own in zip(rows, inputs, strict=True):
-            if own.embeddings is not None:
-                frame[recording.embedded][own_rows] = floats(own.embeddings)
-        self._run(replay, frame, caches, recording.embedded_end, end)
-        return Outputs(self._finish(replay, frame, tokens, caches), mx.array(frame[recording.hidden]))
+        with self._taps.attached() if current.modules else nullcontext():
+            self._run(current, 0, recording.embedded_end)
+            for own_rows, own in zip(rows, inputs, strict=True):
+                if own.embeddings is not None:
+                    frame[recording.embedded][own_rows] = floats(own.embeddings)
+            self._run(current, recording.embedded_end, end)
+        return Outputs(self._finish(current, tokens, caches), mx.array(frame[recording.hidden]))
 
     def _replay_for(self, inputs: Sequence[Inputs]) -> _Replay:
         layouts = {own.positions.axis_of_pair for own in inputs if own.positions is not None}
@@ -124,34 +146,38 @@ class RecordedDecoder:
             raise OptionError("A model that has `routers` cannot be given positions.")
         (axis_of_pair,) = layouts
         if axis_of_pair not in self._positioned:
-            self._positioned[axis_of_pair] = _Replay(self._record(axis_of_pair))
+            self._positioned[axis_of_pair] = _Replay(self._record(axis_of_pair=axis_of_pair))
         return self._positioned[axis_of_pair]
 
-    def _frame(self, replay: _Replay, tokens: Sequence[Any], caches: Sequence[Cache], end: int) -> Frame:
-        """The memory for the steps before `end`, with the tokens and their positions in it."""
+    def _begin(
+        self, replay: _Replay, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs] | None, end: int
+    ) -> _Pass:
+        """Make the memory for the steps before `end`, and put the tokens and their positions in it."""
         segments = []
         positions = []
         for own, cache in zip(tokens, caches, strict=True):
-            segments += self._segments(cache.layers, len(own))
-            offset = cache.layers[0].offset
+            offset = len(cache)
+            segments += self._segments(cache.layers[: self._host_count], offset, len(own))
             positions.append(np.arange(offset, offset + len(own)))
         frame = Frame(self._cpu, replay.program, segments, replay.widths[end], self._dtype)
         frame[replay.recording.token][:, 0] = np.concatenate(tokens)
         frame[replay.recording.position][:, 0] = np.concatenate(positions)
-        return frame
+        longest = 0 if frame.rows <= LEAST_QUERIES else int(max(own[-1] for own in positions)) + 1
+        if not replay.recording.fallbacks:
+            return _Pass(replay, frame, longest, None)
+        return _Pass(replay, frame, longest, ModuleRunner(self._context, self._library_leaves, tokens, caches, inputs))
 
-    def _finish(self, replay: _Replay, frame: Frame, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
+    def _finish(self, current: _Pass, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
         """Count the tokens as held, and return their logits if they are wanted."""
         for own, cache in zip(tokens, caches, strict=True):
-            for layer in cache.layers:
+            for layer in cache.layers[: self._host_count]:
                 layer.offset += len(own)
-        return mx.array(frame[replay.recording.logits] if self._context.wants_logits else [])
+        return mx.array(current.frame[current.replay.recording.logits] if self._context.wants_logits else [])
 
-    def _segments(self, caches: list[Any], count: int) -> list[Segment]:
+    def _segments(self, caches: list[Any], offset: int, count: int) -> list[Segment]:
         """A sequence's tokens as one segment, or as several if a recurrent state is wanted on the way."""
         for cache in caches:
             cache.make_room(count)
-        offset = caches[0].offset
         state = caches[-1] if self._state_size else None
         source = last = state and state.values
         segments = []
@@ -163,12 +189,12 @@ class RecordedDecoder:
             done = position - offset
         return segments
 
-    def _run(self, replay: _Replay, frame: Frame, caches: Sequence[Cache], first: int, end: int) -> None:
+    def _run(self, current: _Pass, first: int, end: int) -> None:
         """Run the steps from `first` up to `end`."""
+        replay, frame, longest, modules = current
         context = self._context
         done = first
         groups = None
-        longest = 0 if frame.rows <= LEAST_QUERIES else max(map(len, caches)) + frame.rows  # keys, at most
         for number, step in replay.stops if longest else replay.pauses:
             if number >= end:
                 break
@@ -184,6 +210,8 @@ class RecordedDecoder:
                 frame.run(done, number, groups)
                 if step.kind == "attend":
                     self._attend(frame, number, longest, groups)
+                elif modules and type(purpose) is RunModule:
+                    modules.run(purpose, [frame[buffer] for buffer in step.buffers])
                 elif type(purpose) is ChooseHeads:
                     groups = self._choose_groups(frame, step)
                 elif type(purpose) is RunMlp:

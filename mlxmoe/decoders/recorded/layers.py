@@ -69,6 +69,17 @@ class Table(nn.Module):
         return tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(kept)], shape, purpose=self._read))
 
 
+class Refused(nn.Module):
+    """A layer that holds a matrix of an unknown kind. Only a module that falls back can use it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._reason = f"its {type(layer).__name__} holds a matrix"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> mx.array:
+        raise Unrecordable(self._reason)
+
+
 def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, DiskTable):
         return Table(tape, layer)
@@ -80,5 +91,5 @@ def stand_in_for(tape: Tape, layer: nn.Module) -> nn.Module | None:
     if original.__name__ == "MultiLinear":  # each library has its own, in a module that only some families need
         return MultiLinear(tape, layer)
     if hasattr(layer, "to_quantized"):
-        raise Unrecordable(f"its {type(layer).__name__} holds a matrix")
+        return Refused(layer)
     return None

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.interface import Inputs, Positions
-from mlxmoe.decoders.recorded import attention, recurrence
-from mlxmoe.decoders.recorded.attention import Attention, RecordedCache
+from mlxmoe.decoders.recorded.attention import Attention
+from mlxmoe.decoders.recorded.blame import Witness, fallback_for, replaceable_paths
+from mlxmoe.decoders.recorded.caches import Caches
+from mlxmoe.decoders.recorded.fallback import Fallback, RunModule
 from mlxmoe.decoders.recorded.layers import stand_in_for
-from mlxmoe.decoders.recorded.places import StatePlace
-from mlxmoe.decoders.recorded.recurrence import Advanced, Recurrence, State
+from mlxmoe.decoders.recorded.pauses import Pauses
+from mlxmoe.decoders.recorded.recurrence import Recurrence, use_plain_convolutions
 from mlxmoe.decoders.taps import Ends, TappedCall, Taps
 from mlxmoe.experts.prediction import Predictor
 from mlxmoe.kernels.recording.layout import BufferLayout
-from mlxmoe.kernels.recording.steps import Buffer, Steps, Unrecordable, Value, fresh
+from mlxmoe.kernels.recording.steps import Buffer, Step, Steps, Unrecordable, Value, fresh
 from mlxmoe.kernels.recording.tape import Tape
-from mlxmoe.kv.cache import leaves
 from mlxmoe.patches import ATTENTION, Redirection, override
 from mlxmoe.sparsity.estimates import Estimate, estimate_for
 from mlxmoe.sparsity.plan import SparsityPlan
@@ -69,12 +69,20 @@ class Recording:
     hidden: Buffer | None = None  # the output matrix's input
     hidden_end: int = 0
     rope_positions: Buffer | None = None  # one for each axis, if it was recorded with an `axis_of_pair`
+    fallbacks: Sequence[Fallback] = ()  # the modules that run as the library's code, in pauses
+    library_leaves: Sequence[int] = ()  # the numbers of the caches that those modules use
 
     @property
     def cache_end(self) -> int:
         """The steps from here on only work out logits."""
-        writing = [n for n, step in enumerate(self.steps.steps) if step.kind in ("append", "convolve", "recur")]
+        writing = [number for number, step in enumerate(self.steps.steps) if _writes_cache(step)]
         return max(writing, default=-1) + 1
+
+
+def _writes_cache(step: Step) -> bool:
+    if isinstance(step.purpose, RunModule):
+        return bool(step.purpose.leaves)
+    return step.kind in ("append", "convolve", "recur")
 
 
 def record(
@@ -85,25 +93,55 @@ def record(
     is_skeleton: bool = False,
     ends: Ends | None = None,
     axis_of_pair: tuple[int, ...] | None = None,
+    fallbacks: Sequence[Fallback] | None = None,
+    dtype: mx.Dtype = mx.float32,
+    adapted: nn.Module | None = None,
 ) -> Recording:
-    """Raises `Unrecordable` if the family needs more than a program can do. A skeleton shows that, and the sizes."""
-    return _Recorder(model, expert_paths, kv_bits or 0, sparsity, is_skeleton).record(ends, axis_of_pair)
+    """Record a model, or raise `Unrecordable`. A skeleton shows which, and the sizes.
+
+    Modules fall back only if `fallbacks` is given. It lists those that are known to, if any, and the rest are found.
+    They get activations of `dtype`, and are taken from `adapted` if the back end has made such a twin of the model.
+    """
+    known = list(fallbacks or ())
+    while True:
+        library = _Library(model if adapted is None else adapted, tuple(known), dtype)
+        recorder = partial(_Recorder, model, expert_paths, kv_bits or 0, sparsity, is_skeleton, library)
+        try:
+            return recorder().record(ends, axis_of_pair)
+        except Unrecordable:
+            fallback = None if fallbacks is None else recorder().find_fallback()
+            if fallback is None:
+                raise
+            known.append(fallback)
 
 
 class Sizes(NamedTuple):
-    """In floats."""
+    """What the memory plan needs to know of a recording."""
 
-    per_token: int  # of a pass, apart from logits
-    state: int  # of a sequence's convolutions and recurrent layers
+    per_token: int  # floats of a pass, apart from logits
+    state: int  # floats of a sequence's convolutions and recurrent layers
+    fallbacks: Sequence[Fallback]
+    library_leaves: Sequence[int]
 
 
-def recorded_sizes(skeleton: nn.Module, expert_paths: Sequence[str]) -> Sizes:
-    recording = record(skeleton, expert_paths, None, is_skeleton=True)
+def recorded_sizes(skeleton: nn.Module, expert_paths: Sequence[str], may_fall_back: bool = False) -> Sizes:
+    recording = record(skeleton, expert_paths, None, is_skeleton=True, fallbacks=() if may_fall_back else None)
     pauses = [number + 1 for number, step in enumerate(recording.steps.steps) if step.kind == "pause"]
-    return Sizes(recording.layout.width(max([recording.cache_end, *pauses])), recording.steps.state_size)
+    width = recording.layout.width(max([recording.cache_end, *pauses]))
+    return Sizes(width, recording.steps.state_size, recording.fallbacks, recording.library_leaves)
+
+
+class _Library(NamedTuple):
+    """The part of a model that runs as the library's code."""
+
+    model: nn.Module  # which the modules are taken from
+    fallbacks: Sequence[Fallback]
+    dtype: mx.Dtype
 
 
 class _Recorder:
+    """One attempt to record a model."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -111,19 +149,30 @@ class _Recorder:
         kv_bits: int,
         sparsity: SparsityPlan | None,
         is_skeleton: bool,
+        library: _Library,
     ) -> None:
-        self._tape, self._kv_bits, self._predictor = Tape(), kv_bits, Predictor()
+        self._original = model
+        self._expert_paths = expert_paths
+        self._fallbacks = library.fallbacks
+        self._tape = Tape()
+        self._predictor = Predictor()
+        self._is_predicting = False
         self._effects: list[Callable[[], object]] = []  # what must happen, and in this order, even without logits
         self._attention = Attention(self._tape, self._effects)
+        self._caches = Caches(self._tape, model, kv_bits)
+        self._pauses = Pauses(self._tape, self._effects, self._caches, library.dtype)
+        self._witness = Witness(self._tape, self._caches)
         self._to_fill: list[tuple[Estimate, mx.array]] = []  # for the coming attention, with the groups that it keeps
-        self._token, self._position = fresh((1, 1)), fresh(())
-        self._caches: list[RecordedCache] = []
-        self._states: list[tuple[State, int]] = []  # each with what the model left in its place
-        self._make_caches = partial(make_prompt_cache, model)
+        self._token = fresh((1, 1))
+        self._position = fresh(())
         self._model = twin = self._redirection().twin(model)
         for number, path in enumerate(expert_paths):
             put(twin, path, ExpertLayer(find(twin, path), partial(self._run_experts, number)))
         self._swap_layers(model, twin, is_skeleton)
+        use_plain_convolutions(twin)
+        for fallback in library.fallbacks:
+            for path in fallback.paths:
+                self._fall_back(find(library.model, path), find(twin, path))
         if not is_skeleton:
             self._predictor.learn(twin, expert_paths)
         if sparsity:
@@ -157,8 +206,17 @@ class _Recorder:
             else:
                 twin[key] = tree_map(settled, child)
 
+    def _fall_back(self, module: nn.Module, twin: nn.Module) -> None:
+        def call(twin: nn.Module, *positional: Any, **keywords: Any) -> Any:
+            if self._is_predicting:  # steps that may be skipped cannot pause, so this layer goes unpredicted
+                raise Unrecordable("its router falls back")
+            return self._pauses.call(module, twin, *positional, **keywords)
+
+        override(twin, __call__=call)
+
     def record(self, ends: Ends | None, axis_of_pair: tuple[int, ...] | None) -> Recording:
-        tape, steps = self._tape, self._tape.steps
+        tape = self._tape
+        steps = tape.steps
         rope_positions = None if axis_of_pair is None else fresh((max(axis_of_pair, default=0) + 1, 1))
         kept_ends: list[int] = []
 
@@ -174,8 +232,7 @@ class _Recorder:
 
         with Taps(self._model, ends).attached() if ends else nullcontext():
             tape.record(trace)
-        if not all(cache.arrays for cache in self._caches if cache.keys_and_values):
-            raise Unrecordable(attention.OWN_WAY)
+        self._caches.check_attention()
         embedded = steps.whole(tape.value(kept_ends[0])) if kept_ends else None
         embedded_end = len(steps.steps)
         for effect in self._effects:
@@ -183,53 +240,65 @@ class _Recorder:
         hidden = steps.whole(tape.value(kept_ends[1])) if kept_ends else None
         hidden_end = len(steps.steps)
         token, position, logits = map(steps.whole, (self._token, self._position, tape.value(self._logits)))
-        if any(tape.anything(after) != Advanced(state) or state.uses != 1 for state, after in self._states):
-            raise Unrecordable(recurrence.OWN_WAY)
+        self._caches.check_states()
         rope = rope_positions.buffer if rope_positions else None
         layout = BufferLayout(steps.steps, [token, position, *filter(None, [rope])], [logits, *filter(None, [hidden])])
-        windows = self._attention.windows
         return Recording(
-            steps, layout, token, position, logits, windows, embedded, embedded_end, hidden, hidden_end, rope
+            steps,
+            layout,
+            token,
+            position,
+            logits,
+            self._attention.windows,
+            embedded=embedded,
+            embedded_end=embedded_end,
+            hidden=hidden,
+            hidden_end=hidden_end,
+            rope_positions=rope,
+            fallbacks=self._fallbacks,
+            library_leaves=sorted(self._caches.library_leaves),
         )
 
-    def _trace(self, model: TappedCall) -> None:
-        tape, caches = self._tape, self._make_caches()
-        token, position = (tape.promise(x.shape, partial(Value, *x), mx.int32) for x in (self._token, self._position))
-        self._leaf_numbers = {id(leaf): number for number, leaf in enumerate(leaves(caches))}
-        holders = _holders_in(caches)
-        if holders:  # a first pass shows the shapes of their states
-            model(mx.array(token), cache=[self._stand_in(cache, position) for cache in caches])
-            for each in (self._effects, self._caches, self._attention.windows, tape.steps.cached):
-                each.clear()
-        before = {}
-        for holder in holders:
-            if set(vars(holder)) != set(vars(ArraysCache(0))):
-                raise Unrecordable(recurrence.OWN_WAY)
-            for index, array in enumerate(holder.cache):
-                if array is not None:
-                    place = StatePlace(self._leaf_numbers[id(holder)], index)
-                    before[holder, index] = state = State(tape.steps, array.shape, place)
-                    holder[index] = tape.promise(array.shape, partial(lambda x: x, state))
-        self._logits = tape.keep(model(token, cache=[self._stand_in(cache, position) for cache in caches]))
-        self._states = [(state, tape.keep(holder[index])) for (holder, index), state in before.items()]
+    def find_fallback(self) -> Fallback | None:
+        """The first kind of module that cannot be recorded. None if the fault lies between the modules."""
+        fallen = {path for fallback in self._fallbacks for path in fallback.paths}
+        paths = [path for path in replaceable_paths(self._original, self._expert_paths) if path not in fallen]
+        self._predictor = Predictor()  # it predicts nothing, and so calls no module out of turn
+        for path in paths:
+            self._witness.watch(find(self._model, path), path)
+        try:
+            self._tape.record(partial(self._trace, self._model))
+            self._caches.check_attention()
+            self._witness.write_calls()
+            self._caches.check_states()
+        except Unrecordable as error:
+            path = self._witness.culprit_of(error)
+            return None if path is None else fallback_for(path, str(error), self._original, paths)
+        return None
 
-    def _stand_in(self, cache: Any, position: mx.array) -> Any:
-        if cache is None or type(cache) is ArraysCache:
-            return cache
-        if type(cache) is CacheList:
-            return CacheList(*[self._stand_in(each, position) for each in cache.caches])
-        if type(cache) is not KVCache and (type(cache) is not RotatingKVCache or cache.keep):
-            raise Unrecordable(f"it has a {type(cache).__name__}")
-        window = getattr(cache, "max_size", None)
-        self._caches.append(RecordedCache(position, window, self._kv_bits, self._leaf_numbers[id(cache)]))
-        return self._caches[-1]
+    def _trace(self, model: Callable[..., mx.array]) -> None:
+        tape = self._tape
+        caches = self._caches
+        token, position = (tape.promise(x.shape, partial(Value, *x), mx.int32) for x in (self._token, self._position))
+        if caches.has_states:  # a first pass shows their shapes
+            model(mx.array(token), cache=caches.stand_ins(position))
+            for each in (self._effects, self._witness.calls, self._attention.windows, tape.steps.cached):
+                each.clear()
+            caches.promise_states()
+        self._logits = tape.keep(model(token, cache=caches.stand_ins(position)))
+        caches.keep_states()
 
     def _run_experts(self, layer: int, x: mx.array, chosen: mx.array) -> mx.array:
         self._predictor.notice(chosen)
-        tape, shape, likely = self._tape, (*chosen.shape, x.shape[-1]), self._predictor.after(layer, x)
+        tape = self._tape
+        shape = (*chosen.shape, x.shape[-1])
+        self._is_predicting = True
+        likely = self._predictor.after(layer, x)
+        self._is_predicting = False
         if x.size != x.shape[-1]:
             raise Unrecordable("it has several inputs for its experts")
-        needed, optional = [tape.keep(x), tape.keep(chosen)], [] if likely is None else [tape.keep(likely)]
+        needed = [tape.keep(x), tape.keep(chosen)]
+        optional = [] if likely is None else [tape.keep(likely)]
 
         def whole(kept: int) -> Value:
             buffer = tape.steps.whole(tape.value(kept))
@@ -246,7 +315,8 @@ class _Recorder:
         return y
 
     def _run_mlp(self, layer: int, x: mx.array, attention_input: mx.array) -> mx.array:
-        tape, shape = self._tape, x.shape
+        tape = self._tape
+        shape = x.shape
         kept = tape.keep(x), tape.keep(attention_input)
         return tape.promise(
             shape, lambda: tape.steps.add("pause", list(map(tape.value, kept)), shape, purpose=RunMlp(layer))
@@ -260,10 +330,13 @@ class _Recorder:
         return estimate.fill(y, is_kept, v.cache.keys_and_values[1], v.cache.offset == 1)
 
     def _choose_heads_before(self, layer: nn.Module, number: int, groups: int, estimate: Estimate | None) -> None:
-        tape, original = self._tape, type(layer).__call__
+        tape = self._tape
+        original = type(layer).__call__
 
         def call(layer: nn.Module, x: mx.array, *arguments: Any, **keywords: Any) -> Any:
-            held, shape, purpose = tape.keep(x), (1, groups), ChooseHeads(number)
+            held = tape.keep(x)
+            shape = (1, groups)
+            purpose = ChooseHeads(number)
             is_kept = tape.promise(shape, lambda: tape.steps.add("pause", [tape.value(held)], shape, purpose=purpose))
             self._effects.append(partial(tape.value, tape.keep(is_kept)))
             if estimate:
@@ -271,7 +344,3 @@ class _Recorder:
             return original(layer, x, *arguments, **keywords)
 
         override(layer, __call__=call)
-
-
-def _holders_in(caches: Sequence[Any]) -> list[Any]:
-    return [cache for cache in leaves(caches) if type(cache) is ArraysCache]

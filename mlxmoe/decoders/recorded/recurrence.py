@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlxmoe.decoders.recorded.places import StatePlace
 from mlxmoe.kernels.encodings import Shape
 from mlxmoe.kernels.recording.primitives import Primitive
 from mlxmoe.kernels.recording.steps import STATE_COLUMNS, Steps, Unrecordable, Value
 from mlxmoe.kernels.recording.tape import Special, Tape
+from mlxmoe.patches import override
 
 OWN_WAY = "it keeps a state of its own kind"
 _MAMBA = "mlx_lm.models.ssm"
 # The libraries' functions that advance a state: each one's module and name, and the method that stands in for it.
 FUNCTIONS = (
     ("mlx_lm.models.gated_delta", "gated_delta_ops", "gated_delta"),
+    ("mlx_vlm.models.gated_delta", "gated_delta_ops", "gated_delta"),
+    ("mlx_vlm.models.qwen3_5.gated_delta", "gated_delta_ops", "gated_delta"),
     (_MAMBA, "ssm_update", "mamba"),
     ("mlx_lm.models.bailing_hybrid", "recurrent_gla", "linear_attention"),
     ("mlx_lm.models.bailing_moe_linear", "recurrent_gla", "linear_attention"),
@@ -67,8 +71,15 @@ class History(Special):
         return steps.add("convolve", [self.x], self.x.shape, numbers=numbers, purpose=self.state.place)
 
 
+def use_plain_convolutions(twin: nn.Module) -> None:
+    """mlx-vlm's Qwen3.5 layers spell out their convolution for one token of 16 bits, which `History` would not know."""
+    for layer in twin.modules():  # type: ignore[no-untyped-call]
+        if hasattr(layer, "_causal_conv1d_decode"):
+            override(layer, _causal_conv1d_decode=lambda layer, x: layer.conv1d(x))
+
+
 class Recurrence:
-    """Its methods have the signatures of mlx-lm's functions. Arrays are [1, 1, head, channel]."""
+    """Stand-ins with the signatures of the libraries' functions. Arrays are [1, 1, head, channel]."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -83,8 +94,18 @@ class Recurrence:
         return found
 
     def gated_delta(
-        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: Any = None, mask: Any = None
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        g: mx.array,
+        beta: mx.array,
+        state: Any = None,
+        mask: Any = None,
+        state_steps: int | None = None,
     ) -> tuple[mx.array, mx.array]:
+        if state_steps is not None:
+            raise Unrecordable(OWN_WAY)
         return self._recur([q, k, v, g, beta], state, mask)
 
     def mamba(

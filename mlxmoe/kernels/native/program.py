@@ -38,7 +38,8 @@ class Program:
             operations += [words for operation in step.operations for words in self._encoded(operation)]
             numbers = [self._constant(n) if isinstance(n, np.ndarray) else n for n in step.numbers]
             numbers = [first, len(operations)] if step.kind == "local" else numbers
-            places = tuple((layout.in_rows[buffer], buffer.size) for buffer in step.buffers)
+            buffers = [] if step.kind == "pause" else step.buffers  # only Python reads those, and they may be many
+            places = tuple((layout.in_rows[buffer], buffer.size) for buffer in buffers)
             described.append((STEPS.index(step.kind), places, tuple(numbers), tuple(map(_handle, step.matrices))))
         constants = np.frombuffer(b"".join([*self._constants, bytes(4 * LINE)]), np.float32)
         sizes = extent(layout.in_scratch, layout.in_scratch), steps.state_size

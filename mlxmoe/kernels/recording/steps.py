@@ -140,6 +140,14 @@ class Steps:
         self._is_open = False
         return out
 
+    def pause(self, inputs: Sequence[Value], shapes: Sequence[Shape], purpose: Any) -> list[Value]:
+        """A pause with an output of each shape."""
+        self.add("pause", inputs, purpose=purpose)
+        step = self.steps[-1]
+        outputs = [fresh(shape) for shape in shapes]
+        step.buffers += map(self.whole, outputs)
+        return outputs
+
     def project(self, x: Value, matrix: Any, rows: int) -> Value:
         """It joins an earlier step that has the same input, if there is one."""
         source, shape = self.whole(x), (*x.shape[:-1], rows)
