@@ -73,6 +73,7 @@ def run_all() -> Iterator[Result]:
                 yield _check(f"mlx: {encoding}, {dtype}", bound, partial(metal.kernel_error, encoding, dtype))
         for dtype in metal.BOUNDS:
             yield _check(f"mlx: the router's selection, {dtype}", 0, partial(metal.kernel_error, metal.ROUTER, dtype))
+            yield _check(f"mlx: sampling, {dtype}", 0, partial(metal.kernel_error, metal.SAMPLER, dtype))
         yield from block_checks(KINDS)
     with tempfile.TemporaryDirectory() as folder:
         if machine.has_gpu():

@@ -1,24 +1,31 @@
-"""From one sequence's logits to its next token: logits processors, then sampling.
+"""From logits to next tokens: penalties, constraints and logits processors, then a draw.
 
-Logits are [1, vocabulary]. On the mlx back end they are MLX's arrays, and nothing is read back. Otherwise they are
-NumPy's, as MLX would sort the whole vocabulary on a CPU.
+On the mlx back end logits are MLX's arrays, all the rows of a pass are drawn from at once, and nothing is read back.
+Otherwise they are NumPy's, and each row is sampled in turn.
 """
 
+import hashlib
+import math
 import secrets
+import struct
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p
 
+from mlxmoe import machine
+from mlxmoe.engine.penalties import DevicePenalties, History, HostPenalties, adjusts_logits
 from mlxmoe.engine.processors import apply_processors
 from mlxmoe.errors import OptionError
-from mlxmoe.kernels.dtypes import HostArray
+from mlxmoe.kernels.dtypes import HostArray, type_name
+from mlxmoe.kernels.metal import check
+from mlxmoe.kernels.metal.sampling import Draw, draw_by_kernel, draw_by_sorting
 from mlxmoe.options import GenerationOptions
 from mlxmoe.text.constraints import Constraint, Stage
 
-PENALTY_WINDOW = 64  # tokens
+GREEDY = Draw(bytes(8), top_k=1)
+BLOCK = 128  # tokens, of which the search for the likeliest first takes only the best
 
 
 class SamplerOutput(NamedTuple):
@@ -28,7 +35,18 @@ class SamplerOutput(NamedTuple):
     error: Exception | None = None  # of a user's processor or constraint, which must not cost the others in the batch
 
 
+class _Row(NamedTuple):
+    """A row of MLX's logits that is ready to be drawn from."""
+
+    draw: Draw
+    adjusted: mx.array | None  # [1, vocabulary], unless they are as the model gave them
+    error: Exception | None
+    logprobs: int | None
+
+
 class Sampler:
+    """One reply's sampling: its options, its random draws, and what it remembers of its tokens."""
+
     def __init__(
         self,
         options: GenerationOptions,
@@ -38,48 +56,87 @@ class Sampler:
         is_lazy: bool,
         stages: Sequence[Stage] = (),
     ) -> None:
-        self._options, self._sampled = options, 0
-        self._xp: Any = mx if is_lazy else np
-        self._draw = _DeviceDraw(options) if is_lazy else _HostDraw(options)
         self.reads_back = bool(options.logits_processors)
+        self._options = options
+        self._is_lazy = is_lazy
+        self._xp: Any = mx if is_lazy else np
+        self._sampled = 0
+        self._last: Any = None  # the latest token, which the penalties and the constraint have yet to see
+        self._host_draw = _HostDraw(options)
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._trusts_kernel: dict[mx.Dtype, bool] = {}
+        self._penalties: DevicePenalties | HostPenalties | None = None
+        if adjusts_logits(options):
+            self._penalties = (DevicePenalties if is_lazy else HostPenalties)(options, prompt, ends, vocabulary)
         self._constraint = Constraint(stages, ends, vocabulary) if stages else None
         self._banned = [token for token, bias in options.logit_bias.items() if bias == -np.inf]
-        self._last: Any = None  # the token sampled before, which a constraint has yet to see
+        self._tokens = self._xp.array(prompt, self._xp.uint32) if options.logits_processors else None
+        self._histories: list[History | None] = []  # after each row of a draft that is yet to be accepted
 
-        def row(values: dict[int, float]) -> Any:
-            whole = np.zeros((1, vocabulary), np.float32)
-            whole[0, list(values)] = list(values.values())
-            return self._xp.array(whole)
+    def __call__(self, logits: Any) -> SamplerOutput:
+        """The next token, from logits [1, vocabulary]."""
+        sample = self._draw_rows(logits, [self._row(logits)])[0] if self._is_lazy else self._sample_on_host(logits)
+        self._advance(sample.token)
+        return sample
 
-        self._bias = row(dict(options.logit_bias)) if options.logit_bias else None
-        self._no_ending = row(dict.fromkeys(ends, -np.inf)) if options.min_tokens else None
-        self._counts = row({}) if options.presence_penalty or options.frequency_penalty else None
-        needs_history = options.logits_processors or options.repetition_penalty != 1
-        self._history = self._xp.array(prompt, self._xp.uint32) if needs_history else None
+    def sample_draft(self, logits: Any, guesses: Sequence[int]) -> list[SamplerOutput]:
+        """Samples the rows of a draft, [1 + guesses, vocabulary], each as if the guesses before it were right.
 
-    def __call__(self, given: Any) -> SamplerOutput:
-        options, xp, error = self._options, self._xp, None
-        logits = self._process(given)
+        Submit the samples with the pass, then give them to `accept_draft`. They are what plain steps would have drawn.
+        A constraint or a processor cannot be taken back, so with one, each token is read before the next is sampled.
+        """
+        if not self._is_lazy or self._constraint or self.reads_back:
+            samples = [self(logits[:1])]
+            for row, guess in enumerate(guesses, 1):
+                if not _confirms(samples[-1], guess):
+                    break
+                samples.append(self(logits[row : row + 1]))
+            return samples
+        rows = []
+        for number in range(len(logits)):
+            if number:
+                self._advance(mx.array([guesses[number - 1]], mx.uint32))
+            rows.append(self._row(logits, number))
+            self._histories.append(self._penalties.history if isinstance(self._penalties, DevicePenalties) else None)
+        self._sampled -= len(guesses)
+        return self._draw_rows(logits, rows)
+
+    def accept_draft(self, samples: list[SamplerOutput], guesses: Sequence[int]) -> list[SamplerOutput]:
+        """A sample for each right guess, and then one for the model's own next token. The rest are forgotten."""
+        right = 0
+        while right < len(samples) - 1 and _confirms(samples[right], guesses[right]):
+            right += 1
+        if self._histories:
+            history = self._histories[right]
+            self._histories = []
+            if history and isinstance(self._penalties, DevicePenalties):
+                self._penalties.history = history
+            self._sampled += right
+            self._advance(samples[right].token)
+        return samples[: right + 1]
+
+    def _advance(self, token: Any) -> None:
+        self._last = token
+        self._sampled += 1
+        if self._tokens is not None:
+            self._tokens = self._xp.concatenate([self._tokens, token.astype(self._xp.uint32)])
+
+    def _adjusted(self, given: Any) -> tuple[Any, Exception | None]:
+        """The logits to draw from, and the error of the constraint or of a processor, if one failed."""
+        logits = self._penalties(given, self._last, self._sampled) if self._penalties else given
         try:
             if self._constraint:
                 logits = self._constrain(logits, self._constraint)
-            if options.logits_processors:
-                logits = xp.array(apply_processors(options.logits_processors, self._history, logits))
-        except Exception as failure:
-            error = failure
-        self._last = token = logits.argmax(axis=-1) if options.is_greedy else self._draw(logits.astype(xp.float32))
-        if self._history is not None:
-            self._history = xp.concatenate([self._history, token.astype(xp.uint32)])
-        if self._counts is not None:
-            self._counts[0, token] += 1
-        self._sampled += 1
-        scores = None if options.logprobs is None else self._scores(given[0].astype(xp.float32), token)
-        return SamplerOutput(token, given.max(), scores, error)
+            if self._options.logits_processors:
+                logits = self._xp.array(apply_processors(self._options.logits_processors, self._tokens, logits))
+        except Exception as error:
+            return logits, error
+        return logits, None
 
     def _constrain(self, logits: Any, constraint: Constraint) -> Any:
         if self._last is not None:
             constraint.advance(int(self._last.item()))
-        if self._xp is mx:
+        if self._is_lazy:
             mx.async_eval(logits)  # the GPU computes them while the mask is made
         allowed = constraint.allowed()
         allowed[self._banned] = False
@@ -87,61 +144,99 @@ class Sampler:
             raise OptionError("No token can continue the reply within its constraint. Loosen it, or the logit_bias.")
         return self._xp.where(self._xp.array(allowed), logits, -np.inf)
 
-    def _process(self, logits: Any) -> Any:
-        options, xp, penalty = self._options, self._xp, self._options.repetition_penalty
-        if self._bias is not None:
-            logits = logits + self._bias
-        if penalty != 1:
-            logits, recent = xp.array(logits.astype(xp.float32)), self._history[-PENALTY_WINDOW:]  # type: ignore[index]
-            seen = logits[:, recent]
-            logits[:, recent] = xp.where(seen < 0, seen * penalty, seen / penalty)
-        if self._counts is not None:
-            seen = xp.minimum(self._counts, 1)
-            logits = logits - options.frequency_penalty * self._counts - options.presence_penalty * seen
-        return logits + self._no_ending if self._sampled < options.min_tokens else logits
-
-    def _scores(self, logits: Any, token: Any) -> tuple[Any, Any, Any]:
-        xp, count = self._xp, self._options.logprobs or 0
-        logprobs = logits - logits.max()
-        logprobs = logprobs - xp.log(xp.exp(logprobs).sum())
-        likeliest = xp.argpartition(-logits, min(count, len(logits) - 1))[:count] if count else token[:0]
-        return logprobs[token], likeliest, logprobs[likeliest]
-
-
-class _DeviceDraw:
-    def __init__(self, options: GenerationOptions) -> None:
-        self._options, self._temperature = options, mx.array(options.temperature, mx.float32)
-        # A key of its own: MLX's global one would let other work change a seeded reply.
-        self._key = mx.random.key(secrets.randbits(64) if options.seed is None else options.seed)
-
-    def __call__(self, logits: Any) -> mx.array:
+    def _sample_on_host(self, given: HostArray) -> SamplerOutput:
         options = self._options
-        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        if options.top_p < 1:
-            logprobs = apply_top_p(logprobs, options.top_p)
-        if options.min_p > 0:
-            logprobs = apply_min_p(logprobs, options.min_p)
-        if 0 < options.top_k < logits.shape[-1]:
-            logprobs = apply_top_k(logprobs, options.top_k)
-        self._key, token = _categorical(self._key, logprobs, self._temperature)
-        return token
+        logits, error = self._adjusted(given)
+        token = logits.argmax(axis=-1) if options.is_greedy else self._host_draw(logits.astype(np.float32, copy=False))
+        scores = None if options.logprobs is None else _host_scores(given[0], token, options.logprobs)
+        return SamplerOutput(token, given.max(), scores, error)
+
+    def _row(self, logits: mx.array, number: int = 0) -> _Row:
+        options = self._options
+        adjusted = error = None
+        if self._penalties or self._constraint or self.reads_back:
+            adjusted, error = self._adjusted(logits[number : number + 1])
+        if options.is_greedy or options.top_k == 1 or options.min_p == 1:
+            return _Row(GREEDY, adjusted, error, options.logprobs)
+        # The key depends only on the seed and the token's place, so neither a draft nor other work changes a draw.
+        key = hashlib.blake2b(struct.pack("<2Q", self._seed, self._sampled), digest_size=8).digest()
+        draw = Draw(key, options.temperature, options.top_k, options.top_p, options.min_p)
+        return _Row(draw, adjusted, error, options.logprobs)
+
+    def _draw_rows(self, given: mx.array, rows: list[_Row]) -> list[SamplerOutput]:
+        """The rows may be other samplers' too."""
+        logits = given
+        if any(row.adjusted is not None for row in rows):
+            parts = [given[at : at + 1] if row.adjusted is None else row.adjusted for at, row in enumerate(rows)]
+            logits = mx.concatenate(parts)
+        draws = [row.draw for row in rows]
+        if all(draw is GREEDY for draw in draws):
+            tokens = logits.argmax(axis=-1)
+        else:
+            tokens = (draw_by_kernel if self._may_use_kernel(logits.dtype) else draw_by_sorting)(logits, draws)
+        samples = []
+        top_logits = mx.split(given.max(axis=-1), len(rows))
+        for number, (row, token) in enumerate(zip(rows, mx.split(tokens, len(rows)), strict=True)):
+            scores = None if row.logprobs is None else _device_scores(given[number : number + 1], token, row.logprobs)
+            samples.append(SamplerOutput(token, top_logits[number], scores, row.error))
+        return samples
+
+    def _may_use_kernel(self, dtype: mx.Dtype) -> bool:
+        if dtype not in self._trusts_kernel:
+            self._trusts_kernel[dtype] = machine.has_gpu() and not check.problem([check.SAMPLER], type_name(dtype))
+        return self._trusts_kernel[dtype]
 
 
-@mx.compile
-def _categorical(key: mx.array, logprobs: mx.array, temperature: mx.array) -> tuple[mx.array, mx.array]:
-    """The next key, and a token. As an array, each new temperature needs no kernel of its own."""
-    following, own = mx.random.split(key)
-    return following, mx.random.categorical(logprobs / temperature, key=own)
+def sample_batch(samplers: Sequence[Sampler], logits: Any) -> list[SamplerOutput]:
+    """The next token of each reply, from its row of logits [replies, vocabulary]."""
+    if not isinstance(logits, mx.array):
+        return [sampler(logits[number : number + 1]) for number, sampler in enumerate(samplers)]
+    rows = [sampler._row(logits, number) for number, sampler in enumerate(samplers)]
+    samples = samplers[0]._draw_rows(logits, rows)
+    for sampler, sample in zip(samplers, samples, strict=True):
+        sampler._advance(sample.token)
+    return samples
+
+
+def _confirms(sample: SamplerOutput, guess: int) -> bool:
+    return not sample.error and sample.token.item() == guess
+
+
+def _host_scores(logits: HostArray, token: HostArray, count: int) -> tuple[Any, Any, Any]:
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    likeliest = np.argpartition(-logits, min(count, len(logits) - 1))[:count] if count else token[:0]
+    return logprobs[token], likeliest, logprobs[likeliest]
+
+
+def _device_scores(row: mx.array, token: mx.array, count: int) -> tuple[Any, Any, Any]:
+    logits = row.reshape(-1).astype(mx.float32)
+    logprobs = logits - mx.logsumexp(logits)
+    likeliest = _likeliest(logits, min(count, len(logits))) if count else token[:0]
+    return logprobs[token], likeliest, logprobs[likeliest]
+
+
+def _likeliest(logits: mx.array, count: int) -> mx.array:
+    """The likeliest tokens, found in the blocks with the best maxima: Metal's `argpartition` would sort them all."""
+    blocks = mx.pad(logits, (0, -len(logits) % BLOCK), constant_values=-math.inf).reshape(-1, BLOCK)
+    best = mx.sort(mx.argsort(-blocks.max(axis=1))[:count])  # in order, so that the padding loses any tie
+    places = mx.argsort(-blocks[best].reshape(-1))[:count]
+    return mx.minimum(best[places // BLOCK] * BLOCK + places % BLOCK, len(logits) - 1)  # NaN sorts after the padding
 
 
 class _HostDraw:
+    """Draws a token from NumPy's logits."""
+
     def __init__(self, options: GenerationOptions) -> None:
-        self._options, self._random = options, np.random.default_rng(options.seed)
+        self._options = options
+        self._random = np.random.default_rng(options.seed)
 
     def __call__(self, logits: Any) -> Any:
-        if not np.isfinite(top := logits.max()):
+        top = logits.max()
+        if not np.isfinite(top):
             return logits.argmax(axis=-1)
-        tokens = self.allowed(logits := logits[0] - top)
+        logits = logits[0] - top
+        tokens = self.allowed(logits)
         # In float64, or a sum of many small weights would lose the last of them.
         totals = np.exp((logits if tokens is None else logits[tokens]) / self._options.temperature).cumsum(dtype=float)
         place = totals.searchsorted([self._random.random() * totals[-1]], side="right")
@@ -149,7 +244,9 @@ class _HostDraw:
 
     def allowed(self, logits: HostArray) -> HostArray | None:
         """The tokens that pass mlx-lm's filters, or None for all. The largest logit is 0."""
-        top_p, top_k, min_p = self._options.top_p, self._options.top_k, self._options.min_p
+        top_p = self._options.top_p
+        top_k = self._options.top_k
+        min_p = self._options.min_p
         if top_p == 1 and min_p == 0 and not 0 < top_k < len(logits):
             return None
         weights = np.exp(logits)

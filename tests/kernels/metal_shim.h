@@ -122,6 +122,7 @@ template <typename T> T rint(T x) { return __builtin_elementwise_rint(x); }
 template <typename T> T sqrt(T x) { return __builtin_elementwise_sqrt(x); }
 template <typename T> T rsqrt(T x) { return T(1) / sqrt(x); }
 template <typename T> T exp(T x) { return __builtin_elementwise_exp(x); }
+template <typename T> T log(T x) { return __builtin_elementwise_log(x); }
 template <typename T> T fma(T a, T b, T c) { return __builtin_elementwise_fma(a, b, c); }
 inline uint popcount(uint x) { return __builtin_popcount(x); }
 template <typename T> T select(T no, T yes, bool condition) { return condition ? yes : no; }

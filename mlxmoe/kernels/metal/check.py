@@ -20,13 +20,15 @@ from mlxmoe.kernels.encodings import Encoding
 from mlxmoe.kernels.exl3 import Exl3
 from mlxmoe.kernels.metal.blocks import Blocks
 from mlxmoe.kernels.metal.router import order_of
+from mlxmoe.kernels.metal.sampling import Draw, draw_by_kernel, draw_by_sorting
 from mlxmoe.kernels.metal.trellis import Trellises
 from mlxmoe.kernels.samples import Sample, relative_error, row_unit
 
 # On the largest error, as a share of the largest value. The narrower types round only the result.
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
-ROUTER = "router"  # is checked as an encoding is
+ROUTER = "router"  # these two are checked as an encoding is
+SAMPLER = "sampler"
 
 Subject = Encoding | str
 Results = Iterator[tuple[mx.array, HostArray]]  # each with what it should be
@@ -61,7 +63,7 @@ def kernel_error(encoding: Subject, dtype: str) -> float:
     with suppress(OSError):
         record.unlink()
     if isinstance(encoding, str):
-        pairs = _router_results(mlx_type(dtype), rng)
+        pairs = (_sampler_results if encoding == SAMPLER else _router_results)(mlx_type(dtype), rng)
     else:
         pairs = (_trellis_results if isinstance(encoding, Exl3) else _block_results)(encoding, mlx_type(dtype), rng)
     error = float(np.max([relative_error(y.astype(mx.float32).reshape(right.shape), right) for y, right in pairs]))
@@ -87,6 +89,17 @@ def _router_results(dtype: mx.Dtype, rng: np.random.Generator) -> Results:
     for count in (8, 60, 1024):
         scores = mx.array(rng.choice([-np.inf, -1.5, -0.0, 0.0, 0.25, 0.25, 3.0, np.nan], (3, count))).astype(dtype)
         yield mx.array_equal(order_of(scores), mx.argsort(scores, axis=-1))[None], np.ones(1)
+
+
+def _sampler_results(dtype: mx.Dtype, rng: np.random.Generator) -> Results:
+    """Against drawing by a sort, with ties and banned tokens. Any different token is an error of 1."""
+    filters = [(0, 1.0, 0.0), (1, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.3, 0.0), (0, 1.0, 0.2), (40, 0.6, 0.01)]
+    for vocabulary, repeats in ((131, 6), (9001, 2)):
+        draws = [Draw(rng.bytes(8), rng.uniform(0.5, 3), *each) for each in filters * repeats]
+        values = np.round(4 * rng.standard_normal((len(draws), vocabulary))) / 2
+        values[:, ::7] = -np.inf
+        logits = mx.array(values).astype(dtype)
+        yield mx.array_equal(draw_by_kernel(logits, draws), draw_by_sorting(logits, draws))[None], np.ones(1)
 
 
 def _trellis_results(encoding: Encoding, dtype: mx.Dtype, rng: np.random.Generator) -> Results:
