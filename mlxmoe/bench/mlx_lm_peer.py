@@ -7,10 +7,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import stream_generate, wired_limit
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import load_model
 
 from mlxmoe import api
-from mlxmoe.bench.timing import time_job
+from mlxmoe.bench.timing import SAMPLING, time_job, time_sampling
 from mlxmoe.bench.workload import Job, Run
 from mlxmoe.errors import CheckpointError
 
@@ -29,6 +30,11 @@ class MlxLm:
 
     def greedy(self, ids: list[int], count: int) -> Iterator[str]:
         return (piece.text for piece in stream_generate(self.model, self._tokenizer, ids, max_tokens=count))
+
+    def sampled(self, ids: list[int], count: int) -> Iterator[str]:
+        sampler = make_sampler(SAMPLING["temperature"], SAMPLING["top_p"], top_k=int(SAMPLING["top_k"]))
+        pieces = stream_generate(self.model, self._tokenizer, ids, max_tokens=count, sampler=sampler)
+        return (piece.text for piece in pieces)
 
     def forget(self, prompts: Sequence[list[int]]) -> None:
         """It keeps nothing between replies."""
@@ -58,4 +64,6 @@ class MlxLm:
 def run(folder: Path, job: Job) -> Run:
     subject = MlxLm(folder, needs_text=bool(job.prompts))
     with wired_limit(subject.model):  # as its own generation has
-        return {"samples": time_job(subject, job)}
+        samples = time_job(subject, job)
+        time_sampling(subject, job, samples)
+    return {"samples": samples}

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxmoe import api
-from mlxmoe.bench.timing import time_job
+from mlxmoe.bench.timing import SAMPLING, time_job, time_sampling
 from mlxmoe.bench.workload import Job, Run, Sample
 from mlxmoe.engine.runner import Batch
 from mlxmoe.kv.cache import Cache
@@ -31,8 +31,15 @@ class Mlxmoe:
         self.new_cache, self.prefill, self.stats = model.new_cache, model.prefill, model.stats
 
     def greedy(self, ids: list[int], count: int) -> Iterator[str]:
+        return self._reply(ids, count)
+
+    def sampled(self, ids: list[int], count: int) -> Iterator[str]:
+        return self._reply(ids, count, **SAMPLING)  # without a seed, as in a chat: repeating has costs of its own
+
+    def _reply(self, ids: list[int], count: int, **options: Any) -> Iterator[str]:
         # One more is asked for than is taken: a reply's last token starts no further step, and so would seem quick.
-        chunks = api.stream_generate(self._model, ids, max_tokens=count + 1, min_tokens=count + 1, speculate=False)
+        options |= {"max_tokens": count + 1, "min_tokens": count + 1, "speculate": False}
+        chunks = api.stream_generate(self._model, ids, **options)
         return (chunk.text for chunk in islice(chunks, count))
 
     def speculate(self, ids: list[int], count: int) -> Sample:
@@ -55,10 +62,12 @@ class Mlxmoe:
 
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
     with api.load(source, on_progress=lambda _: None, **options | {"disk_cache": 0}) as model:
-        samples = time_job(subject := Mlxmoe(model), job)
+        subject = Mlxmoe(model)
+        samples = time_job(subject, job)
         if job.workload.speculate:  # afterwards, so that it changes no other figure
             for sample in samples:
                 sample.update(subject.speculate(job.prompts[sample["prompt"]], job.workload.max_tokens))
+        time_sampling(subject, job, samples)
         stats, tuned = model.stats(), engine_of(model).runner.model.load_plan.tuned
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
     facts |= {"direct_io": stats.direct_io, "tuned": tuned}

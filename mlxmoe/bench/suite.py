@@ -13,7 +13,7 @@ from mlxmoe.bench.other_work import OtherWork
 from mlxmoe.bench.perplexity import TOKENS, perplexity
 from mlxmoe.bench.results import Result
 from mlxmoe.bench.texts import PASSAGE
-from mlxmoe.bench.workload import Job, Run, Workload, medians
+from mlxmoe.bench.workload import Job, Run, Sample, Workload, medians
 from mlxmoe.convert.copies import folder_for_mlx_lm, prepare
 from mlxmoe.convert.recipe import Recipe
 from mlxmoe.distributed.launch import rank_count
@@ -154,12 +154,13 @@ def _compare(runs: Sequence[Run], ceiling: float) -> None:
     for run in runs:
         run["ceiling_share"] = run["median"]["decode_tok_s"] / ceiling
         if run["engine"] == "mlxmoe":
-            run["ratios"] = {
-                label: {
-                    part: run["median"][f"{part}_tok_s"] / theirs[f"{part}_tok_s"] for part in ("prefill", "decode")
-                }
-                for label, theirs in peers.items()
-            }
+            run["ratios"] = {label: _ratios(run["median"], theirs) for label, theirs in peers.items()}
+
+
+def _ratios(own: Sample, theirs: Sample) -> dict[str, float]:
+    """Our speed over a peer's, for each kind of work that both did."""
+    parts = [part for part in ("prefill", "decode", "sampled") if f"{part}_tok_s" in own.keys() & theirs.keys()]
+    return {part: own[f"{part}_tok_s"] / theirs[f"{part}_tok_s"] for part in parts}
 
 
 def _perplexity(request: Request, options: Options, report: Report) -> dict[str, Any] | None:

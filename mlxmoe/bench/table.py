@@ -21,6 +21,7 @@ def _rate(tok_s: float) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "prefill_tok_s": ("prefill tok/s", _rate),
     "decode_tok_s": ("decode tok/s", _rate),
+    "sampled_tok_s": ("sampled", _rate),
     "speculating_tok_s": ("speculating", _rate),
     "first_token_s": ("first s", "{:.2f}".format),
     "fastest_token_s": ("fastest ms", _milliseconds),
@@ -114,7 +115,7 @@ def _findings(run: Run, result: Result) -> Iterator[str]:
     if result["workload"].get("batch_size", 1) == 1:  # a batch's steps read more than one token's weights
         yield f"- decode reaches {run['ceiling_share']:.0%} of the ceiling"
     for peer, ratios in run.get("ratios", {}).items():
-        yield f"- against {peer}: prefill {ratios['prefill']:.2f} times, decode {ratios['decode']:.2f} times"
+        yield f"- against {peer}: " + ", ".join(f"{part} {ratio:.2f} times" for part, ratio in ratios.items())
     if "decode_read_bytes_s" in figures:
         yield f"- decode reads {figures['decode_read_bytes_s'] / 1e6:,.0f} MB/s of experts; {_source(run, result)}"
     if "token_exchanges" in figures:

@@ -13,12 +13,17 @@ from mlxmoe.bench import page_cache
 from mlxmoe.bench.workload import Job, Sample
 from mlxmoe.stats import Stats
 
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}  # typical of what models recommend for chat
+
 
 class Subject(Protocol):
     """Each call has finished its work when it returns."""
 
     def greedy(self, ids: list[int], count: int) -> Iterator[str]:
         """The text of each of exactly `count` tokens."""
+
+    def sampled(self, ids: list[int], count: int) -> Iterator[str]:
+        """As `greedy`, but drawn with `SAMPLING`."""
 
     def forget(self, prompts: Sequence[list[int]]) -> None:
         """Leave nothing computed that one of these could reuse."""
@@ -52,6 +57,16 @@ def time_job(subject: Subject, job: Job) -> list[Sample]:
             subject.forget([*job.prompts.values()])
         samples.append({"prompt": name} | _reply(subject, ids, job.workload.max_tokens))
     return samples
+
+
+def time_sampling(subject: Subject, job: Job, samples: list[Sample]) -> None:
+    """Adds the speed of sampled decoding to each prompt's figures. Call it last, so that it changes no other."""
+    if not job.prompts:
+        return
+    for sample in samples:
+        pieces = subject.sampled(job.prompts[sample["prompt"]], job.workload.max_tokens)
+        times = [time.perf_counter() for _ in pieces]
+        sample["sampled_tok_s"] = (len(times) - 1) / (times[-1] - times[0])
 
 
 def _reply(subject: Subject, ids: list[int], count: int) -> Sample:

@@ -9,6 +9,8 @@ import pytest
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.bench import suite
+from mlxmoe.bench.mlx_lm_peer import MlxLm
+from mlxmoe.bench.ours import Mlxmoe
 from mlxmoe.bench.texts import PASSAGE
 from tests.support import tiny
 from tests.support.gguf_files import tiny_gguf, write_gguf
@@ -76,12 +78,13 @@ def test_a_sweep_beside_mlx_lm(run, olmoe, home, tmp_path, in_this_process):
     assert small["median"]["hit_rate"] < whole["samples"][1]["hit_rate"] == 1
     assert small["median"]["resident_rate"] <= small["median"]["hit_rate"] < whole["samples"][1]["resident_rate"] == 1
     assert small["ratios"]["mlx-lm"]["decode"] == small["median"]["decode_tok_s"] / peer["median"]["decode_tok_s"]
+    assert small["ratios"]["mlx-lm"]["sampled"] == small["median"]["sampled_tok_s"] / peer["median"]["sampled_tok_s"]
     assert result["perplexity"]["tokens"] == 40
     plot = ElementTree.parse(home / "benchmarks/v1.2-1.svg")
     assert len(plot.findall("{*}circle")) == 3
 
     status, out, _ = run(*line, "--no-perplexity")
-    assert (status, "| median" in out, "perplexity" in out) == (0, True, False)
+    assert (status, "| median" in out, "sampled |" in out, "perplexity" in out) == (0, True, True, False)
     assert (home / "benchmarks/v1.2-1.json").read_text() == saved
     assert json.loads((home / "benchmarks/v1.2-2.json").read_text())["runs"][0]["placement"] == "mapped"
 
@@ -171,6 +174,15 @@ def test_speculation_is_timed_apart_from_the_other_figures(run, olmoe, tmp_path,
     assert 0 < sample["accepted_tokens"] <= sample["drafted_tokens"] == sum(counts) - len(counts)
     assert f"{sample['accepted_tokens']} of {sample['drafted_tokens']} guesses accepted" in run(*line)[1]
     assert "specul" not in run(*line, "--no-speculate")[1]
+
+
+def test_both_engines_sample_a_reply_that_differs_from_the_greedy_one(olmoe):
+    ids = tiny.IDS[:5]
+    with mlxmoe.load(olmoe, dtype="float32") as model:
+        for subject in (Mlxmoe(model), MlxLm(olmoe, needs_text=True)):
+            pieces = list(subject.sampled(ids, 30))
+            assert len(pieces) == 30
+            assert pieces != list(subject.greedy(ids, 30))
 
 
 def test_a_disturbed_run_says_so(run, olmoe, in_this_process, monkeypatch):
