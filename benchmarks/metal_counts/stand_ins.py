@@ -65,7 +65,8 @@ class StandIns:
         mx.fast.metal_kernel = self._custom_kernel
         self._tally.before_evaluating = self._choose_again
         for name in ("rms_norm", "layer_norm", "rope", "scaled_dot_product_attention"):
-            self._replace_fused(name)
+            self._replace_fused(mx.fast, name)
+        self._replace_fused(mx, "dequantize")
         self._replace("quantized_matmul", self._product)
         self._replace("gather_qmm", self._gathered_product)
         for name in ("sort", "argsort", "partition", "argpartition", "topk"):
@@ -94,9 +95,9 @@ class StandIns:
 
         setattr(mx, name, call)
 
-    def _replace_fused(self, name: str) -> None:
-        """For an operation of `mx.fast`, which a CPU makes of many. The host is charged for building one node."""
-        original = getattr(mx.fast, name)
+    def _replace_fused(self, owner: Any, name: str) -> None:
+        """For an operation that a CPU makes of many. The host is charged for building one node."""
+        original = getattr(owner, name)
 
         def call(x: mx.array, *arguments: Any, **options: Any) -> mx.array:
             if self._is_exporting:
@@ -107,11 +108,12 @@ class StandIns:
             if name.endswith("norm"):
                 dtype = mx.result_type(*inputs)
                 inputs = [each.astype(dtype) for each in inputs]
-            (result,) = self._node(Cost(name), [x.shape], [inputs[0].dtype], inputs)
+            like = original(x, *arguments, **options) if name == "dequantize" else inputs[0]
+            (result,) = self._node(Cost(name), [like.shape], [like.dtype], inputs)
             self._tally.resume()
             return result
 
-        setattr(mx.fast, name, call)
+        setattr(owner, name, call)
 
     def _product(self, real: mx.array, x: mx.array, w: mx.array, *more: Any, **options: Any) -> mx.array:
         inputs = _promoted(real, [x, w, *more, *options.values()])
