@@ -23,6 +23,7 @@ from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import batched, state_shapes
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.chunked import with_late_trimming
+from mlxmoe.kv.recurrent_snapshots import RecurrentSnapshots
 from mlxmoe.memory.footprint import Footprint
 from mlxmoe.progress import Progress, Report
 
@@ -49,6 +50,7 @@ class LibraryDecoder:
         """With `by_token`, every token is computed as in decoding, so that no kind of pass changes a bit."""
         self._model = model
         self._taps = Taps(model, ends)
+        self._snapshots = RecurrentSnapshots(model)
         self._context = context
         self._needs = needs
         self._by_token = by_token
@@ -65,14 +67,15 @@ class LibraryDecoder:
         return not cache.stateful if by_token else cache.can_drop_last
 
     def __call__(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> mx.array:
-        if len(tokens) == 1 and len(self._cuts(caches[0], len(tokens[0]))) == 2:
+        if len(tokens) == 1 and self._is_one_plain_call(caches[0], len(tokens[0])):
             return self._model(mx.array(tokens[0])[None], cache=caches[0].layers)[0]  # type: ignore[no-any-return]
         groups = self._groups(tokens, caches)
         if len(groups) == 1 and len(tokens) > 1:
             return _decode_rows(self._model, tokens, caches)
         parts = self._parts(groups, tokens, caches)
         calls = [self._call(self._model, part, tokens, caches) for part in parts]
-        return _in_order(parts, in_lockstep(calls, self._context))
+        with self._taking_snapshots(tokens, caches):
+            return _in_order(parts, in_lockstep(calls, self._context))
 
     def forward(self, tokens: Sequence[Any], caches: Sequence[Cache], inputs: Sequence[Inputs]) -> Outputs:
         self._taps.check(tokens, inputs)
@@ -80,7 +83,7 @@ class LibraryDecoder:
         parts = self._parts(self._groups(tokens, caches, apart), tokens, caches)
         models = [TappedCall(self._model, inputs[part.sequences[0]].between(part.start, part.end)) for part in parts]
         calls = [self._call(model, part, tokens, caches) for model, part in zip(models, parts, strict=True)]
-        with self._taps.attached():
+        with self._taps.attached(), self._taking_snapshots(tokens, caches):
             logits = in_lockstep(calls, self._context)
         hidden = []
         for model in models:
@@ -88,6 +91,16 @@ class LibraryDecoder:
                 raise OptionError(NO_ENDS)
             hidden.append(model.hidden.reshape(-1, model.hidden.shape[-1]))
         return Outputs(_in_order(parts, logits), _in_order(parts, hidden))
+
+    def _is_one_plain_call(self, cache: Cache, count: int) -> bool:
+        return count == 1 or (len(self._cuts(cache, count)) == 2 and not self._layers_take_snapshots(cache, count))
+
+    def _taking_snapshots(self, tokens: Sequence[Any], caches: Sequence[Cache]) -> AbstractContextManager[None]:
+        pairs = zip(tokens, caches, strict=True)
+        return self._snapshots.taking([cache for own, cache in pairs if self._layers_take_snapshots(cache, len(own))])
+
+    def _layers_take_snapshots(self, cache: Cache, count: int) -> bool:
+        return not self._by_token and self._snapshots.can_take(cache, count)
 
     def _parts(self, groups: list[list[int]], tokens: Sequence[Any], caches: Sequence[Cache]) -> list[_Part]:
         parts = []
@@ -115,7 +128,7 @@ class LibraryDecoder:
             while cut < count:
                 cuts.add(cut)
                 cut += self._needs.piece_size(len(cache) + cut)
-        if cache.recording:
+        if cache.recording and not self._layers_take_snapshots(cache, count):
             cuts.update(position - len(cache) for position in cache.recording.positions)
         return sorted(cuts)
 

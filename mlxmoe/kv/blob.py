@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -65,13 +66,36 @@ class Blob:
     def __init__(self, tree: Any, layout: Layout) -> None:
         self.tree, self.layout, self._offsets = tree, layout, offsets_of(layout)
         self.nbytes = self._offsets[-1]
-        self.memory = pages.reserve(self.nbytes)
+        self._memory = pages.reserve(self.nbytes)
+        self._filling: Future[None] | None = None
         with suppress(AttributeError, OSError):  # many are filled side by side, and each would take a large page early
-            self.memory.madvise(mmap.MADV_NOHUGEPAGE)
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+
+    @property
+    def memory(self) -> mmap.mmap:
+        """The blob's bytes, once any filling in the background is over."""
+        if self._filling:
+            self._filling.result()
+        return self._memory
+
+    def fill(self, sources: list[HostArray]) -> None:
+        """Copy in every array. The list is emptied on the way, so that each is freed as soon as it has been copied."""
+        while sources:
+            number = len(sources) - 1
+            self._view(self._memory, number)[...] = sources.pop()
+
+    def fill_in_background(self, sources: list[HostArray]) -> None:
+        """Like `fill`, on a thread of its own. Nothing may write to the sources meanwhile."""
+        copier = ThreadPoolExecutor(1, "mlxmoe-snapshot")
+        self._filling = copier.submit(self.fill, sources)
+        copier.shutdown(wait=False)
 
     def __getitem__(self, number: int) -> HostArray:
+        return self._view(self.memory, number)
+
+    def _view(self, memory: mmap.mmap, number: int) -> HostArray:
         dtype, shape, _ = self.layout[number]
-        return np.ndarray(shape, numpy_type(dtype), self.memory, self._offsets[number])
+        return np.ndarray(shape, numpy_type(dtype), memory, self._offsets[number])
 
     def release_through(self, number: int) -> None:
         """Give back the memory of the arrays up to this one."""

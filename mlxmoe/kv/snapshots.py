@@ -1,7 +1,8 @@
 """The state of sliding and recurrent layers at a position, which their caches would otherwise write over.
 
-A streamed model reads nearly every expert in each pass, so passes do not end at checkpoints. Their pieces do, unless
-the model is recorded, and then its own caches keep what is needed.
+A streamed model reads nearly every expert in each pass, so passes do not end at checkpoints. A recorded model's own
+caches keep what is needed, and so do the layers that recurrent_snapshots.py knows. Any other model is called in pieces
+that end at the checkpoints.
 """
 
 import copy
@@ -10,9 +11,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache
 
-from mlxmoe.kernels.dtypes import HostArray, to_host
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostState, HostWindow
@@ -54,7 +56,7 @@ class SnapshotRecorder:
         self.positions = positions
         self._cache = cache
         self._end = len(cache) + count
-        self._within = [at for at in wanted if at < self._end]
+        self.within = [at for at in wanted if at < self._end]
         self._on_host = [layer for layer in cache.stateful if type(layer) is HostState]
         # These are by the `id` of the layer, and then by position.
         self._noted: dict[int, dict[int, HostArray]] = {}
@@ -64,7 +66,7 @@ class SnapshotRecorder:
     def during_pass(self) -> Iterator[None]:
         self._cache.recording = self
         for layer in self._on_host:
-            layer.note_at(self._within)
+            layer.note_at(self.within)
         try:
             yield
         finally:
@@ -74,7 +76,7 @@ class SnapshotRecorder:
     @contextmanager
     def watching(self, position: int) -> Iterator[None]:
         """Around some of the layers of the piece that ends here. It keeps what they write."""
-        if position not in self._within:
+        if position not in self.within:
             yield
             return
         attributes = [_attributes_of(layer) for layer in self._cache.stateful]
@@ -95,14 +97,25 @@ class SnapshotRecorder:
                 layer.cache[index] = mx.contiguous(array)  # it may be a view of all of a piece's activations
                 kept[index] = copy.copy(layer.cache[index])
 
+    def keep_arrays(self, layer: ArraysCache, position: int, arrays: list[mx.array]) -> None:
+        """Note a recurrent layer's state at a position that no piece ends at."""
+        assert len(arrays) == len(layer.cache)
+        self._states[id(layer)][position] = _copy_of(layer) | {"cache": arrays}
+
     def take(self, position: int) -> Blob:
-        """After the pass."""
+        """The snapshot at one of the wanted positions, once the pass is over."""
         layers = [self._state_of(layer, position) for layer in self._cache.stateful]
         arrays: list[Array] = []
         blob = Blob(flatten(layers, arrays), layout_of(arrays))
+        # NumPy has no bfloat16. Viewing all such arrays first makes one wait for the device, and not one for each.
+        arrays = [each.view(mx.uint16) if _is_bfloat16(each) else each for each in arrays]  # type: ignore[arg-type]
         mx.eval(arrays)
-        for number, array in enumerate(arrays):
-            blob[number][...] = to_host(array)  # type: ignore[arg-type]
+        views = list(map(np.asarray, arrays))
+        # MLX never writes over an array that is still held, so those can be copied while the device goes on.
+        if all(isinstance(array, mx.array) for array in arrays):
+            blob.fill_in_background(views)
+        else:
+            blob.fill(views)
         return blob
 
     def _state_of(self, layer: Any, position: int) -> dict[str, Any]:
@@ -113,6 +126,10 @@ class SnapshotRecorder:
         if position in self._states[id(layer)]:
             return self._states[id(layer)].pop(position)
         return _copy_of(layer)  # at the end of the pass, or of a layer that is never written
+
+
+def _is_bfloat16(array: Array) -> bool:
+    return isinstance(array, mx.array) and array.dtype == mx.bfloat16
 
 
 def _attributes_of(layer: Any) -> dict[str, Any]:
