@@ -39,7 +39,14 @@ class MappedWeights:
         shared = {name: self._files.share(part) if self._may_map else None for name, part in self._parts.items()}
         copied = self._files.load_all({name: part for name, part in self._parts.items() if shared[name] is None})
         self.was_copied |= bool(copied)
-        return {name: copied[name] if array is None else array for name, array in shared.items()}
+        return self._converted({name: copied[name] if array is None else array for name, array in shared.items()})
+
+    def _converted(self, arrays: dict[str, mx.array]) -> dict[str, mx.array]:
+        """The arrays, with scales and biases in the encoding's type, which `with_float16_scales` may have changed."""
+        if self.encoding.kind == "affine" and self.encoding.dtype == "float16":
+            arrays |= {name: arrays[name].astype(mx.float16) for name in ("scales", "biases")}
+            mx.eval(arrays)
+        return arrays
 
     def watch(self, on_move: Callable[[int, Mapping[str, HostArray]], None]) -> None:
         """They never move."""
@@ -54,7 +61,7 @@ class JoinedWeights(MappedWeights):
 
     def as_arrays(self) -> Mapping[str, mx.array]:
         stacks: dict[str, Any] = {name: [matrix.parts[name] for matrix in self._matrices] for name in self._parts}
-        return self._files.load_joined(stacks)
+        return self._converted(self._files.load_joined(stacks))
 
 
 def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights]:

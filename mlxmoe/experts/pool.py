@@ -68,7 +68,7 @@ class _Slots:
         if not isinstance(region, Region):
             self[slot][...] = region
             return []
-        if not region.is_packed:
+        if not region.is_packed or region.dtype != self._dtype:  # the reader arranges it, or converts it
             return [Piece(region.path, region.offset, region.end, self[slot][: region.shape[0]], region)]
         if self._is_dense and not (self._is_aligned and region.offset % self._block == 0):
             return self._through_a_buffer(region, slot)

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlxmoe.formats.files import Files, read_fully
 from mlxmoe.formats.tensors import Region
-from mlxmoe.kernels.dtypes import HostArray
+from mlxmoe.kernels.dtypes import HostArray, bfloat16_to_float16
 
 LONGEST_READ = 4 << 20  # bytes; longer ones would leave threads idle, and could not be called off
 
@@ -26,6 +26,7 @@ class Piece(NamedTuple):
 
     Without `layout`, they are read straight into place: `into` is aligned bytes that stand for the whole blocks that
     they touch. With it, they pass through a buffer, and `into` is an array of the region's shape.
+    It may be float16 where the region is bfloat16.
     """
 
     path: Path
@@ -92,7 +93,7 @@ class PieceReader:
             span = self._buffer(end - start + -end % block)
             read_fully(first.path, descriptor, [span.data], start, end, block)
             for piece in pieces:
-                piece.into[...] = piece.layout.within(span, start)  # type: ignore[union-attr]
+                _copy_out(span, start, piece)
         return end - first.start
 
     def _buffer(self, size: int) -> HostArray:
@@ -113,6 +114,16 @@ class PieceReader:
     def close(self) -> None:
         while self._uncached:
             os.close(self._uncached.popitem()[1])
+
+
+def _copy_out(span: HostArray, start: int, piece: Piece) -> None:
+    """Put a piece in its place, from a buffer that holds the file from byte `start` on."""
+    assert piece.layout is not None
+    values = piece.layout.within(span, start)
+    if piece.layout.dtype == "bfloat16" and piece.into.dtype == np.float16:
+        bfloat16_to_float16(values, piece.into)
+    else:
+        piece.into[...] = values
 
 
 def open_uncached(path: Path) -> int | None:

@@ -1,5 +1,6 @@
 """Element types by name, and arrays as both MLX and NumPy see them. NumPy holds bfloat16 as uint16."""
 
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -35,6 +36,18 @@ def to_host(array: mx.array) -> HostArray:
 
 def from_host(values: HostArray, dtype: str) -> mx.array:
     return mx.array(values).view(mlx_type(dtype))
+
+
+def bfloat16_to_float16(bits: HostArray, into: HostArray) -> None:
+    """Convert as MLX does: to the nearest value, and to infinity beyond float16's range."""
+    np.take(_float16_of_bits(), bits, out=into, mode="clip")  # the default mode would copy the result once more
+
+
+@cache
+def _float16_of_bits() -> HostArray:
+    """A table of every bfloat16, as NumPy's own conversion is slower than a lookup on some processors."""
+    with np.errstate(all="ignore"):
+        return (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(np.float16)
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> tuple[mx.array, HostArray]:
