@@ -32,6 +32,7 @@ SORTED_KERNEL_FROM = 16  # rows in all
 GATHER_FROM = 8  # rows per expert; copying one out and multiplying it moves as many bytes as three rows would
 GATHER_BYTES = 512 << 20  # the most of the down projection that is copied out of a pool, with as many experts' others
 MOST_SORTED_ROWS = 32768  # Metal's sorted kernel has been reported wrong beyond this
+MOST_FLOPS = 1_500_000_000_000  # of one dispatch: about a second on an M1. macOS ends a process after about five
 
 
 class MlxBackend:
@@ -264,12 +265,14 @@ class _Experts:
         self._most_gathered = most_gathered = max(1, GATHER_BYTES // down.encoding.nbytes(down.shape[1:]))
         *self._gate_up, self._down = (_product(each, most_gathered, context) for each in (*mlp.gate_up, mlp.down))
         self._activation = mlp.activation
+        largest = max(math.prod(each.weights.shape[1:]) for each in (*mlp.gate_up, mlp.down))
+        self._most_rows = min(MOST_SORTED_ROWS, MOST_FLOPS // (2 * largest))
         blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
         self._fused = blocks if _is_plain_swiglu(mlp) else []  # up and gate, if one kernel does them and the activation
 
     def __call__(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None = None) -> mx.array:
         """Slots that are on the device stay there, so only those on the host can be gathered out of a large pool."""
-        if experts.size > MOST_SORTED_ROWS:
+        if experts.size > self._most_rows:
             return self._in_parts(x, experts, slots)
         rows = _Rows(experts, slots, self._context)
         if rows.needs_sorted_kernel and isinstance(slots, np.ndarray) and len(np.unique(slots)) > self._most_gathered:
@@ -304,7 +307,7 @@ class _Experts:
     def _in_parts(self, x: mx.array, experts: mx.array, slots: HostArray | mx.array | None) -> mx.array:
         chosen, x = experts.reshape(-1, experts.shape[-1]), x.reshape(-1, x.shape[-1])
         slots = None if slots is None else slots.reshape(chosen.shape)
-        tokens = math.ceil(len(x) / math.ceil(len(x) / (MOST_SORTED_ROWS // chosen.shape[1])))  # equal parts
+        tokens = math.ceil(len(x) / math.ceil(len(x) / (self._most_rows // chosen.shape[1])))  # equal parts
         parts = (slice(at, at + tokens) for at in range(0, len(x), tokens))
         results = [self(x[part], chosen[part], None if slots is None else slots[part]) for part in parts]
         return mx.concatenate(results).reshape(*experts.shape, -1)

@@ -93,13 +93,13 @@ def test_the_first_load_compiles_seven_kernels_for_a_type_and_running_compiles_n
 @on_the_shim
 @pytest.mark.parametrize("counts", [[49], [16, 16, 1], [1, 32, 0, 15, 17], [5, 1, 1, 1, 14, 2]], ids=str)
 def test_a_matrix_is_decoded_once_for_each_16_of_its_rows(dispatches, counts):
-    weights, decoded = sample("MXFP4", (len(counts), 32, 64))
+    weights, decoded = sample("MXFP4", (len(counts), 16, 1024))
     slots = np.repeat(np.arange(len(counts)), counts)
-    x = normal(len(slots), 64)
+    x = normal(len(slots), 1024)
     y = Blocks(weights).by_rows(mx.array(x), mx.array(slots))
     assert relative_error(y[:, 0], np.einsum("ri,roi->ro", x, decoded[slots])) < 1e-6
     tiles = sum(-(-count // 16) for count in counts)
-    assert dispatches == [("mlxmoe_blocks_rows_MXFP4", tiles * weights.encoding.nbytes((32, 64)))]
+    assert dispatches == [("mlxmoe_blocks_rows_MXFP4", tiles * weights.encoding.nbytes((16, 1024)))]
 
 
 @on_the_shim

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxmoe import machine
-from mlxmoe.kernels.encodings import BLOCKS
+from mlxmoe.kernels.encodings import BLOCKS, Shape
 from mlxmoe.kernels.interface import ForwardContext, Weights
 from mlxmoe.kernels.metal import library
 from mlxmoe.kernels.metal.library import LANES
@@ -58,6 +58,18 @@ def _codebook(kind: str) -> mx.array:
     if decoder.grid is not None:
         return mx.array(decoder.grid.astype(np.int8).reshape(-1).view(np.uint32))
     return mx.array(np.array(getattr(decoder, "kvalues", [0] * 16), np.float32).view(np.uint32))
+
+
+def _band(output_bytes: int) -> int:
+    """How many outputs are decoded at once, if each takes so many bytes in all the matrices together."""
+    band = BUFFER_BYTES // output_bytes
+    return max(LEAST_BAND, band - band % LEAST_BAND)
+
+
+def buffer_bytes(shape: Shape, itemsize: int) -> int:
+    """The most that a prefill decodes at once of a matrix, or of a stack of them."""
+    whole = math.prod(shape) * itemsize
+    return min(whole, max(BUFFER_BYTES, LEAST_BAND * whole // shape[-2]))
 
 
 class Blocks:
@@ -116,8 +128,7 @@ class Blocks:
         """
         dtype = x.dtype if machine.has_gpu() else mx.float32  # all that gather_mm takes on a CPU
         inputs = x.reshape(-1, 1, self.inputs).astype(dtype)
-        band = BUFFER_BYTES // (used.size * self.inputs * dtype.size)
-        band = max(LEAST_BAND, band - band % LEAST_BAND)
+        band = _band(used.size * self.inputs * dtype.size)
         products = []
         for first in range(0, self.outputs, band):
             outputs = mx.arange(first, min(first + band, self.outputs), dtype=mx.uint32)
