@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from itertools import dropwhile
 from pathlib import Path
 
 import gguf
@@ -241,7 +242,7 @@ def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, shim,
     path, depths, launch = write(tmp_path), [], shim._run
 
     def counted(*arguments):
-        frames = traceback.extract_stack()
+        frames = dropwhile(lambda frame: frame.name != "forward", traceback.extract_stack())
         depths.append(sum(frame.filename.startswith(str(Path(mlxmoe.__file__).parent)) for frame in frames))
         return launch(*arguments)
 
@@ -259,7 +260,7 @@ def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, shim,
             expected += tensor.data[0].nbytes if "token_embd" in tensor.name else tensor.data.nbytes
     assert sum(fetched for _, fetched in dispatches) == expected
     assert len(dispatches) == 1 + 4 + 2 + 1  # the embedding, attention, the experts and the head
-    assert max(depths) <= 12
+    assert 0 < max(depths) <= 10  # calls from the runner's `forward` down to a kernel
 
 
 def test_a_verdict_is_remembered_for_one_system(tmp_path, monkeypatch):
