@@ -30,7 +30,7 @@ class Ends(NamedTuple):
 
 def find_ends(skeleton: nn.Module) -> Ends | None:
     """The ends of a model whose layers are still MLX's own. Both lie outside its numbered layers."""
-    named = skeleton.named_modules()  # type: ignore[no-untyped-call]
+    named = skeleton.named_modules()
     outside = {path: module for path, module in named if not any(map(str.isdigit, path.split(".")))}
     tables = [path for path, module in outside.items() if isinstance(module, nn.Embedding)]
     if not tables:
@@ -67,7 +67,7 @@ class Taps:
     """The taps of one model. They are attached only for a pass that needs them, so that others pay nothing."""
 
     def __init__(self, model: nn.Module, ends: Ends | None) -> None:
-        modules = model.modules()  # type: ignore[no-untyped-call]
+        modules = model.modules()
         self._ropes = [module for module in modules if isinstance(module, nn.RoPE | ScaledRope)]
         self._has_other_ropes = any(is_rope(module) and not isinstance(module, nn.RoPE) for module in modules)
         self._table = find(model, ends.table) if ends else None

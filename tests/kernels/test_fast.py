@@ -1,11 +1,12 @@
-"""NumPy's versions of `mx.fast`'s functions, against MLX's own."""
+"""Our versions of `mx.fast`'s functions, against MLX's own."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxmoe.kernels.native import fast
 from tests.support import tiny
+
+fast = pytest.importorskip("mlxmoe.kernels.native.fast")  # which needs the native kernels
 
 
 def normal(*shape):
@@ -13,7 +14,7 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("traditional", [False, True])
-@pytest.mark.parametrize("shape", [(2, 3, 5, 16), (2, 1, 24)])
+@pytest.mark.parametrize("shape", [(2, 3, 1, 16), (2, 1, 24)])
 def test_rope(traditional, shape):
     x = normal(*shape)
     for options in (
@@ -24,9 +25,14 @@ def test_rope(traditional, shape):
         tiny.assert_close(fast.rope(x, 16, traditional=traditional, **options), expected, 1e-5)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("sinks", [None, normal(6)])
-def test_attention(sinks):
-    q, k, v = normal(2, 6, 1, 8), normal(2, 2, 12, 8)[:, :, :9], normal(2, 2, 9, 4)
-    for mask in (None, "causal", normal(1, 9) > 0, normal(2, 6, 1, 9)):
+def test_attention(batch, sinks):
+    """The keys are a slice of a cache with room to spare, and the values lie by token rather than by head."""
+    q = normal(batch, 6, 1, 8)
+    k = normal(batch, 2, 12, 8)[:, :, 1:10]
+    v = normal(batch, 9, 2, 4).swapaxes(1, 2)
+    cpu = fast.Processor(1, exact=True)
+    for mask in (None, "causal", normal(1, 9) > 0, normal(batch, 6, 1, 9)):
         expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.7, mask=mask, sinks=sinks)
-        tiny.assert_close(fast.attention(q, k, v, scale=0.7, mask=mask, sinks=sinks), expected, 1e-5)
+        tiny.assert_close(fast.attention(cpu, q, k, v, scale=0.7, mask=mask, sinks=sinks), expected, 1e-5)

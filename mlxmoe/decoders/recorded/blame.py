@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache
 
 from mlxmoe.architectures.tree import find
@@ -15,7 +14,7 @@ from mlxmoe.decoders.recorded.caches import Caches, MisusedCache
 from mlxmoe.decoders.recorded.fallback import Fallback
 from mlxmoe.kernels.recording.steps import Unrecordable
 from mlxmoe.kernels.recording.tape import Tape
-from mlxmoe.kv.cache import leaves
+from mlxmoe.kv.cache import arrays_in, leaves
 from mlxmoe.patches import override
 
 
@@ -30,7 +29,7 @@ class Blamed(Unrecordable):
 def replaceable_paths(model: nn.Module, expert_paths: Collection[str]) -> list[str]:
     """The modules that can fall back: the largest that hold neither a whole layer nor experts."""
     layers = {id(layer) for layer in model.layers}
-    named = dict(model.named_modules())  # type: ignore[no-untyped-call]
+    named = dict(model.named_modules())
     anchors = [*expert_paths, *(path for path, module in named.items() if id(module) in layers)]
     holding = {path for anchor in anchors for path in (anchor, *_above(anchor))}
     return [
@@ -98,7 +97,7 @@ class Witness:
         override(twin, __call__=call)
 
     def _keep(self, tree: Any) -> list[int]:
-        return [self._tape.keep(value) for _, value in tree_flatten(tree) if type(value) is mx.array]
+        return [self._tape.keep(array) for array in arrays_in(tree) if type(array) is mx.array]
 
     def write_calls(self) -> None:
         """Write the modules' steps in turn. Once a module's inputs are written, any failure is its own."""

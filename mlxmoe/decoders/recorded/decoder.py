@@ -88,7 +88,7 @@ class RecordedDecoder:
         # A sequence's caches are the program's, and then those of the modules that fall back.
         self._host_count = len(self._windows) + bool(self._state_size)
         self._library_leaves = recording.library_leaves
-        self._library_model = model if recording.fallbacks else None
+        self._model = model
 
     def make_cache(self) -> list[Any]:
         caches: list[Any] = []
@@ -98,7 +98,7 @@ class RecordedDecoder:
         if self._state_size:
             caches.append(HostState(self._state_size))
         if self._library_leaves:
-            library = list(leaves(make_prompt_cache(self._library_model)))
+            library = list(leaves(make_prompt_cache(self._model)))
             caches += [library[number] for number in self._library_leaves]
         return caches
 

@@ -87,7 +87,7 @@ class RunModule:
 
     def __call__(self, inputs: Sequence[mx.array], leaves: Any, carried: dict[Carried, Any]) -> list[mx.array]:
         """Add one token to a sequence's caches. `carried` starts empty, and goes to all of that token's modules."""
-        arrays = [x.reshape(shape).astype(dtype) for x, (shape, dtype) in zip(inputs, self.inputs, strict=True)]
+        arrays = [_as(x, shape, dtype) for x, (shape, dtype) in zip(inputs, self.inputs, strict=True)]
         self._known = {path: (arrays[source], arrays[result]) for path, source, result in self._shortcuts}
         positional, keywords = self._arguments(Given(arrays, leaves, carried))
         results = self._module(*positional, **keywords)
@@ -109,9 +109,14 @@ class RunModule:
         return result if x is source else layer(x)
 
 
+def _as(x: mx.array, shape: Shape, dtype: mx.Dtype) -> mx.array:
+    """The array with that shape and type. If it has them already it is the same object, of whatever subclass."""
+    return x if x.shape == shape and x.dtype == dtype else x.reshape(shape).astype(dtype)
+
+
 def with_calls(module: nn.Module, calls: Mapping[str, Callable[..., Any]]) -> nn.Module:
     """A copy of a module in which the layer at each path does `call(layer, x)`. It shares all other layers."""
-    copy = shallow_copy(module)
+    copy: nn.Module = shallow_copy(module)
     for path, call in calls.items():
         node: Any = copy
         for step in path.split("."):

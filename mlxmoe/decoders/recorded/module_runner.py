@@ -14,7 +14,7 @@ from mlxmoe.decoders.recorded.fallback import Carried, RunModule
 from mlxmoe.decoders.taps import TappedCall
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import ForwardContext
-from mlxmoe.kernels.native.bridge import floats
+from mlxmoe.kernels.native.bridge import floats, from_floats
 from mlxmoe.kv.cache import Cache, arrays_of
 
 SETTLE_EVERY = 64  # tokens; what a module writes to its cache and does not read yet stays a growing graph until then
@@ -42,12 +42,13 @@ class ModuleRunner:
     def run(self, module: RunModule, buffers: Sequence[HostArray]) -> None:
         """`buffers` are the pause's, each with a row for every token of the pass."""
         given = zip(buffers, module.inputs, strict=False)
-        sources = [buffer.reshape(-1, *shape) for buffer, (shape, _) in given]
+        sources = [(buffer.reshape(-1, *shape), dtype) for buffer, (shape, dtype) in given]
         targets = buffers[module.input_count :]
         row = 0
         for sequence, count in enumerate(self._counts):
             for index in range(count):
-                results = self._run_token(module, sequence, index, row, [mx.array(each[row]) for each in sources])
+                arrays = [from_floats(source[row], dtype) for source, dtype in sources]
+                results = self._run_token(module, sequence, index, row, arrays)
                 for target, result in zip(targets, results, strict=True):
                     target[row] = floats(result).reshape(-1)
                 row += 1

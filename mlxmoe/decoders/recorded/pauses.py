@@ -135,7 +135,7 @@ class Pauses:
 
 def _plain_layers(twin: nn.Module) -> list[str]:
     """The paths of the products and norms within a module."""
-    named = twin.named_modules()  # type: ignore[no-untyped-call]
+    named = twin.named_modules()
     paths = [path for path, layer in named if path and _is_plain(layer)]
     return [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
 

@@ -272,8 +272,8 @@ class _Recorder:
             self._witness.write_calls()
             self._caches.check_states()
         except Unrecordable as error:
-            path = self._witness.culprit_of(error)
-            return None if path is None else fallback_for(path, str(error), self._original, paths)
+            culprit = self._witness.culprit_of(error)
+            return None if culprit is None else fallback_for(culprit, str(error), self._original, paths)
         return None
 
     def _trace(self, model: Callable[..., mx.array]) -> None:

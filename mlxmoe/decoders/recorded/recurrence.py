@@ -73,7 +73,7 @@ class History(Special):
 
 def use_plain_convolutions(twin: nn.Module) -> None:
     """mlx-vlm's Qwen3.5 layers spell out their convolution for one token of 16 bits, which `History` would not know."""
-    for layer in twin.modules():  # type: ignore[no-untyped-call]
+    for layer in twin.modules():
         if hasattr(layer, "_causal_conv1d_decode"):
             override(layer, _causal_conv1d_decode=lambda layer, x: layer.conv1d(x))
 

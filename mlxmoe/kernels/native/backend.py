@@ -43,7 +43,7 @@ class NativeBackend:
         return self._stacks[weights]
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        return with_fast_functions(model)
+        return with_fast_functions(model, self.cpu)
 
     def use_threads(self, count: int) -> None:
         self.cpu.use_threads(count)
