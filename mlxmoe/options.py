@@ -223,6 +223,7 @@ class LoadOptions(Options):
     prefetch: bool = _option(True, _SWITCH, "read the experts that the next layer will probably want")
     warm_start: bool = _option(True, _SWITCH, "begin by reading the last run's hottest experts")
     early_submit: bool = _option(True, _SWITCH, "compute with the experts in memory while the others are read")
+    build_ahead: bool = _option(True, _SWITCH, "build a streamed layer's graph while the GPU runs the layer before")
     low_priority_prefetch: bool = _option(True, _SWITCH, "on macOS, let reads ahead give way to other reads")
     keep_awake: bool = _option(True, _SWITCH, "keep the GPU's clock up while decoding waits, which costs power")
     large_command_buffers: bool = _option(True, _SWITCH, "give the GPU a decode step in a few large command buffers")

@@ -66,6 +66,7 @@ def alternatives(stats: Stats, plan: Plan, options: LoadOptions) -> Iterator[Cho
         return
     if plan.needs.on_gpu:
         yield {"keep_awake": False}
+        yield {"build_ahead": False}
     if options.prefetch:
         yield {"prefetch": False}
         if sys.platform == "darwin":

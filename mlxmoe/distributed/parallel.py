@@ -4,6 +4,7 @@ Each rank returns the outputs of its own among the chosen experts, and the model
 would alone. So spreading changes no bit of an answer that placement would not.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -78,6 +79,10 @@ class ExpertParallel:
     def wants_prediction(self, layer: int) -> bool:
         theirs = layer + 1 < len(self._owners) and any(rank.wants_prediction for rank in self._peers.figures)
         return self._own.wants_prediction(layer) or theirs
+
+    def decode_step(self, build: Callable[[], mx.array]) -> mx.array:
+        """Nothing is built ahead, as the other ranks need each layer's input on the host."""
+        return build()
 
     def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
         self._manager.predictor.notice(experts)

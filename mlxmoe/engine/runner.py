@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -87,7 +88,8 @@ class ModelRunner:
             try:
                 context.check()
                 with self._submitter.decoding() if is_decoding and model.experts.reads_back else nullcontext():
-                    logits = model.decoder(batch.tokens, batch.caches)
+                    build = partial(model.decoder, batch.tokens, batch.caches)
+                    logits = model.experts.decode_step(build) if is_decoding else build()
             finally:
                 routing = self._manager.activity.take_routing()
             finish = self._sample if batch.samplers else self._evaluate

@@ -39,6 +39,9 @@ class Experts(Protocol):
     def reads_back(self) -> bool:
         """Whether a pass waits for the GPU at its expert layers."""
 
+    def decode_step(self, build: Callable[[], mx.array]) -> mx.array:
+        """The logits from `build`. Until it returns, evaluating a result of `run` takes `build_ahead.settle` first."""
+
     def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
         """x [..., D] and the chosen experts [..., k] give [..., k, D]."""
 
@@ -175,10 +178,17 @@ class ExpertManager:
     def _kernel(self, number: int) -> ExpertKernel:
         return self._backend.experts(self._containers[number].mlp(self.store.weights(number)))
 
+    def decode_step(self, build: Callable[[], mx.array]) -> mx.array:
+        if not isinstance(self.store, StreamedStore):
+            return build()
+        self.memory.heed_pressure()  # the pool cannot be resized while the step's graph is built ahead
+        return self.store.decode_step(build)
+
     def run(self, layer: int, x: mx.array, experts: mx.array) -> mx.array:
         if self.is_streamed:
             self.predictor.notice(experts)
-            self.memory.heed_pressure(x)
+            if not self.context.is_decoding:
+                self.memory.heed_pressure(x)
         return self.store.run(layer, self.kernels[layer], x, experts, partial(self._predict, layer, x))
 
     def _predict(self, layer: int, x: mx.array) -> mx.array | None:

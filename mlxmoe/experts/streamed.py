@@ -1,12 +1,13 @@
 """Experts that are read into a bounded pool as the router asks for them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import mlx.core as mx
 import numpy as np
 
 from mlxmoe import machine
 from mlxmoe.experts.activity import Activity, Routing, by_token
+from mlxmoe.experts.build_ahead import BuildAhead
 from mlxmoe.experts.cache import NONE, ExpertCache
 from mlxmoe.experts.keep_awake import KeepAwake
 from mlxmoe.experts.mapped import Predict
@@ -36,23 +37,30 @@ class StreamedStore:
         context: ForwardContext,
         is_lazy: bool,
     ) -> None:
-        self.cache, self._usage, self._activity, self._context = cache, usage, activity, context
-        self._is_lazy, self._prefetcher, self._awake = is_lazy, Prefetcher(), KeepAwake()
-        self.configure(options)
-        self._windows: list[int] = []
+        self.cache = cache
+        self._usage = usage
+        self._activity = activity
+        self._context = context
+        self._is_lazy = is_lazy
+        self._prefetcher = Prefetcher()
+        self._awake = KeepAwake()
+        self._windows: list[int] = []  # by layer: the most reads that it has under way
         self._fills_up = False
         self._guesses: dict[int, list[Load]] = {}  # by layer
         self._pending: list[mx.array] = []  # results whose graphs may still read slots
+        self._ahead = BuildAhead(cache, self._fetch, self._pending)
+        self.configure(options)
 
     def configure(self, options: LoadOptions) -> None:
-        self._early_submit, self._prefetches = options.early_submit, options.prefetch
+        self._early_submit = options.early_submit
+        self._prefetches = options.prefetch
+        self._builds_ahead = options.build_ahead and self._is_lazy
         self._keeps_awake = options.keep_awake and self._is_lazy and machine.has_gpu()
         self._awake.stop()
 
     def resize(self, share: float) -> None:
-        """To this share of its largest size. Its weights are then new objects, so make the kernels again."""
-        mx.eval(self._pending)
-        self._pending.clear()
+        """Resize the pools to a share of their largest size. The kernels must then be made again."""
+        self._finish_pending()
         self._guesses.clear()
         self.cache.resize(share)
         pools = self.cache.pools
@@ -78,25 +86,19 @@ class StreamedStore:
         Each expert is read at most once, however many tokens want it and however small the pool is.
         `predicted` is the next layer's likely choices.
         """
-        cache, window = self.cache, self._windows[layer]
-        wanted = self._note(layer, chosen)
-        guessed = {load.expert for load in self._guesses.get(layer, ())}
-        coming = self._sort_out_guesses(layer, wanted)
+        cache = self.cache
+        window = self._windows[layer]
         slots = cache.slot_of[layer]
-        here = [expert for expert in wanted if slots[expert] != NONE]
-        missing = [e for e in wanted if slots[e] == NONE and e not in cache.loads[layer]]
-        self._activity.hits += len(wanted) - len(missing)
-        self._activity.misses += len(missing)
-        self._activity.resident_hits += len(here) - len(guessed.intersection(here))
-        if self._keeps_awake and self._context.is_decoding:
-            self._awake.touch()
-
+        here, coming, missing = self._take_in(layer, chosen)
         while here or coming or missing:
             self._context.check()
             if missing and len(coming) < window:
+                if self._pending:
+                    self._finish_pending()
                 keep = _held(layer, here, coming)
-                started = self._start(layer, sorted(missing)[: window - len(coming)], Priority.DEMANDED, layer, keep)
-                coming, missing = coming + started, sorted(missing)[len(started) :]
+                started = cache.start(layer, missing[: window - len(coming)], Priority.DEMANDED, layer, keep)
+                coming += started
+                del missing[: len(started)]
                 if not (here or coming):
                     cache.free_a_slot(layer, self._context.check)
                     continue
@@ -107,23 +109,58 @@ class StreamedStore:
                 # Half of a prefill's reads go on while the other half is multiplied.
                 count = len(coming) if len(chosen) == 1 else max(1, window // 2)
                 cache.wait(coming[:count], self._context.check)
-                here, coming = here + [_arrived(load) for load in coming[:count]], coming[count:]
+                here += map(_arrived, coming[:count])
+                del coming[:count]
             yield _slots_of(chosen, {expert: slots[expert] for expert in here})
             here = []
 
-    def _note(self, layer: int, chosen: HostArray) -> list[int]:
-        """Learn from a layer's choices, and return the experts among them."""
+    def _fetch(self, layer: int, chosen: HostArray, predicted: HostArray | None) -> None:
+        """Have all of a layer's chosen experts in slots at once. No graph may be reading any other slot."""
+        cache = self.cache
+        check = self._context.check
+        here, coming, missing = self._take_in(layer, chosen)
+        keep = _held(layer, here + missing, coming)
+        check()
+        while missing:
+            started = cache.start(layer, missing, Priority.DEMANDED, layer, keep)
+            coming += started
+            del missing[: len(started)]
+            if missing:
+                cache.free_a_slot(layer, check)
+        if predicted is not None:
+            self._prefetch(layer, predicted, keep)
+        if coming:
+            cache.wait(coming, check)
+            for load in coming:
+                _arrived(load)
+
+    def _take_in(self, layer: int, chosen: HostArray) -> tuple[list[int], list[Load], list[int]]:
+        """Learn from a layer's choices. Returns its experts that are here, those on their way, and those missing."""
+        cache = self.cache
+        activity = self._activity
         self._usage.record(layer, chosen)
-        self.cache.pools[layer].policy.was_used(layer)
-        self._activity.fire(layer, chosen[-1])
+        cache.pools[layer].policy.was_used(layer)
+        activity.fire(layer, chosen[-1])
         wanted = _distinct(chosen[0]) if len(chosen) == 1 else np.unique(chosen).tolist()
         self._prefetcher.score(layer, wanted)
-        return wanted
+        guessed = {load.expert for load in self._guesses.get(layer, ())}
+        coming = self._sort_out_guesses(layer, wanted)
+        slots = cache.slot_of[layer]
+        here = [expert for expert in wanted if slots[expert] != NONE]
+        missing = [expert for expert in wanted if slots[expert] == NONE and expert not in cache.loads[layer]]
+        missing.sort()  # so that neighbours in the file can share a read
+        activity.hits += len(wanted) - len(missing)
+        activity.misses += len(missing)
+        activity.resident_hits += len(here) - len(guessed.intersection(here))
+        if self._keeps_awake and self._context.is_decoding:
+            self._awake.touch()
+        return here, coming, missing
 
     def _sort_out_guesses(self, layer: int, wanted: list[int]) -> list[Load]:
-        """Call off the wrong ones, and return the loads under way that this layer wants."""
+        """Call off the layer's wrong guesses, and return the loads under way that it wants."""
         cache = self.cache
-        if guesses := self._guesses.pop(layer, None):
+        guesses = self._guesses.pop(layer, None)
+        if guesses:
             wrong = [load for load in guesses if load.expert not in wanted]
             cache.reader.drop(wrong)
             wasted = sum([load.has_begun for load in wrong])
@@ -139,49 +176,79 @@ class StreamedStore:
         cache.reader.demand(coming)
         return coming
 
-    def _start(self, layer: int, experts: list[int], priority: Priority, now: int, keep: set[ExpertId]) -> list[Load]:
-        # Nothing orders our writes against the GPU, so whatever reads the slots must have finished.
-        # It usually has: this layer's routing depends on the last layer's experts.
-        if self._pending:
-            mx.eval(self._pending)
-            self._pending.clear()
-        return self.cache.start(layer, experts, priority, now, keep)
+    def _finish_pending(self) -> None:
+        """Wait for whatever reads the slots, as nothing else orders our writes against the GPU."""
+        mx.eval(self._pending)
+        self._pending.clear()
 
     def _prefetch(self, now: int, predicted: HostArray, keep: set[ExpertId]) -> None:
+        """Start reading the likely experts of the layer after `now`. Graphs may be reading only those in `keep`."""
         layer = now + 1
-        slots, loads = self.cache.slot_of[layer], self.cache.loads[layer]
+        slots = self.cache.slot_of[layer]
+        loads = self.cache.loads[layer]
         likely = _distinct(predicted[0]) if len(predicted) == 1 else _commonest_first(predicted)
         experts = [expert for expert in likely if slots[expert] == NONE and expert not in loads]
         if len(predicted) == 1:  # many tokens together are seldom wrong about an expert
             experts = self._prefetcher.choose(layer, likely, experts)
         if experts:
             keep.update([(layer, expert) for expert in likely])
-            self._guesses[layer] = self._start(layer, experts[: self._windows[layer]], Priority.PREDICTED, now, keep)
+            experts = experts[: self._windows[layer]]
+            self._guesses[layer] = self.cache.start(layer, experts, Priority.PREDICTED, now, keep)
+
+    def decode_step(self, build: Callable[[], mx.array]) -> mx.array:
+        """The logits from `build`, whose calls of `run` need not wait for the GPU."""
+        if self._builds_ahead and self._ahead.is_usable:
+            return self._ahead.step(build)
+        return build()
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
-        is_sorted = not self._context.is_decoding if self._context.must_repeat else experts.size >= SORT_FROM
-        if self._is_lazy and not self.cache.absent[layer] and not is_sorted:
-            # Nothing can be missing, so nothing is read back. A prefill still asks, to reach a faster kernel.
-            self._activity.defer(layer, experts)
-            y = kernel(x, experts, mx.array(self.cache.slot_of[layer], mx.uint32)[experts])
-            if not self.cache.pools[layer].holds_all:  # or none of its slots is ever refilled
-                self._pending.append(y)
-            return y
+        absent = self.cache.absent
+        may_skip_wait = self._is_lazy and not self._gains_from_reading_back(experts)
+        guess = None if may_skip_wait and not absent[layer] else predict()
+        self._ahead.settle(experts, guess)  # which may evict this layer's experts, so it comes first
+        if may_skip_wait and not absent[layer]:
+            return self._run_whole(layer, kernel, x, experts)
+        if self._ahead.is_building and self._fits_at_once(layer, experts):
+            return self._ahead.open(layer, kernel, x, experts, guess)
+        return self._run_in_waves(layer, kernel, x, experts, guess)
 
-        guess = predict()
+    def _gains_from_reading_back(self, experts: mx.array) -> bool:
+        """Whether these choices are of a prefill that reaches a faster kernel if the host knows its slots."""
+        return not self._context.is_decoding and (self._context.must_repeat or experts.size >= SORT_FROM)
+
+    def _fits_at_once(self, layer: int, experts: mx.array) -> bool:
+        """Whether the pool can hold all of these choices together, whichever they are, and not be flushed by them."""
+        most_wanted = min(experts.size, len(self.cache.slot_of[layer]))
+        return most_wanted <= max(self._windows[layer], self.cache.pools[layer].slots // 2)
+
+    def _run_whole(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array) -> mx.array:
+        """Run a layer that has all of its experts in memory. Nothing can be missing, so nothing is read back."""
+        self._activity.defer(layer, experts)
+        result = kernel(x, experts, mx.array(self.cache.slot_of[layer], mx.uint32)[experts])
+        if not self.cache.pools[layer].holds_all:  # or none of its slots is ever refilled
+            self._pending.append(result)
+        return result
+
+    def _run_in_waves(
+        self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, guess: mx.array | None
+    ) -> mx.array:
+        """Wait for the layer's choices, and then multiply its experts as they arrive."""
         mx.eval(experts, guess, self._pending)  # the layer's one wait
         self._pending.clear()
-        chosen, per_token = by_token(experts), experts.shape[-1]
-        results, places = [], []
-        for slots in self.waves(layer, chosen, None if guess is None else by_token(guess)):
+        chosen = by_token(experts)
+        predicted = None if guess is None else by_token(guess)
+        results = []
+        places = []
+        for slots in self.waves(layer, chosen, predicted):
             rows = np.flatnonzero(slots != NONE)
             if len(rows) == chosen.size:
                 return self._submitted(kernel(x, experts, slots))
-            inputs = x.reshape(-1, x.shape[-1])[mx.array(rows // per_token)]
+            inputs = x.reshape(-1, x.shape[-1])[mx.array(rows // experts.shape[-1])]
             which = mx.array(chosen.reshape(-1, 1)[rows])
             results.append(self._submitted(kernel(inputs, which, slots.reshape(-1)[rows])))
             places.append(rows)
-        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(places)))].reshape(*experts.shape, -1)
+        order = np.argsort(np.concatenate(places))
+        return mx.concatenate(results)[mx.array(order)].reshape(*experts.shape, -1)
 
     def _submitted(self, result: mx.array) -> mx.array:
         if self._is_lazy:
@@ -213,6 +280,7 @@ class StreamedStore:
 
 
 def _window(pool: Pool, all_slots: int) -> int:
+    """How many reads a layer of this pool may have under way."""
     share = pool.slots if pool.holds_all else min(int(all_slots * WINDOW_SHARE), pool.slots // 2)
     return min(pool.slots, max(LEAST_WINDOW, min(share, WINDOW_BYTES // pool.expert_size)))
 
@@ -222,6 +290,7 @@ def _held(layer: int, here: list[int], coming: list[Load]) -> set[ExpertId]:
 
 
 def _arrived(load: Load) -> int:
+    """The expert of a finished load. Raises the error of its read, if that failed."""
     if load.error:
         raise load.error
     return load.expert
@@ -236,7 +305,7 @@ def _slots_of(chosen: HostArray, slots: Mapping[int, int]) -> HostArray:
 
 
 def _distinct(experts: HostArray) -> list[int]:
-    """In order. Some families name one expert several times for a token."""
+    """A token's experts, each once and in order. Some families name one expert several times for a token."""
     return list(dict.fromkeys(experts.tolist()))
 
 

@@ -11,6 +11,7 @@ from mlxmoe.architectures.tree import find, put
 from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.reordered import ReorderedLinear
 from mlxmoe.decoders.sliced import SlicedLinear
+from mlxmoe.decoders.submissions import with_settled_submissions
 from mlxmoe.decoders.tables import DiskTable, tables_among
 from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.experts.mapped import MappedWeights
@@ -80,4 +81,4 @@ def build_model(
             finished(f"{path}.{name}")
 
     model.eval()
-    return model
+    return with_settled_submissions(model) if backend.is_lazy else model

@@ -27,7 +27,7 @@ FORMAT, VERSION = "mlxmoe-tuning", 1
 # They change speed and nothing else, and a loaded model can switch between them.
 TUNABLE = {
     "cache", "direct_io", "io_threads", "prefetch", "early_submit", "low_priority_prefetch", "keep_awake",
-    "large_command_buffers", "compile", "threads",
+    "large_command_buffers", "compile", "threads", "build_ahead",
 }  # fmt: skip
 
 

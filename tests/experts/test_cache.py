@@ -100,6 +100,7 @@ def test_whole_layers_are_not_read_back(olmoe):
 @pytest.mark.parametrize("early_submit", [True, False])
 def test_work_is_submitted_before_waiting_for_the_disk(olmoe, early_submit):
     options = {"cache": 8 * smallest_cache(olmoe), "prefetch": False, "early_submit": early_submit}
+    options["build_ahead"] = False  # as in a prefill
     with mlxmoe.load(olmoe, backend="mlx", dtype="float32", **options) as model, watching() as device:
         one_by_one(model, tiny.IDS[:12])
     products = sum(graph["GatherMM"] for graph in device.graphs)

@@ -23,6 +23,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from mlxmoe import machine
+from mlxmoe.experts import build_ahead
 from mlxmoe.kernels.dtypes import from_host, numpy_type, to_host, type_name
 
 HEADER = Path(__file__).resolve().parents[1] / "kernels/metal_shim.h"
@@ -94,6 +95,7 @@ class Shim:
         kernel = _metal_kernel(name, input_names, output_names, source, header, ensure_row_contiguous, **options)
 
         def run(*, inputs, output_shapes, output_dtypes, grid, threadgroup, init_value=None, **options):
+            build_ahead.settle()  # Metal would leave the inputs lazy
             inputs = [each if isinstance(each, mx.array) else mx.array(each) for each in inputs]
             shapes = dict(output_shapes=output_shapes, output_dtypes=output_dtypes, grid=grid, threadgroup=threadgroup)
             function, program = generate(kernel, inputs, **shapes, **options)
