@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing, nullcontext
 from dataclasses import replace
@@ -149,6 +150,11 @@ def prepare(model: Model, prompt: PromptLike, **options: Any) -> PreparedRequest
     return client_of(model).prepare(prompt, GenerationOptions.from_keywords(options))
 
 
+def request_room(model: Model) -> int:
+    """The bytes that the model's plan leaves for requests that wait their turn."""
+    return engine_of(model).runner.plan.request_bytes
+
+
 def count_tokens(model: Model, prompt: PromptLike, **options: Any) -> int:
     """The number of tokens that a prompt would have, whether or not it fits the context."""
     return client_of(model).count_tokens(prompt, GenerationOptions.from_keywords(options))
@@ -175,21 +181,31 @@ def batch_generate(model: Model | Source, prompts: Entries, *, details: bool = F
         raise OptionError(f"prompts must be a list, not {prompts!r:.60}. For a single prompt, use generate.")
     with nullcontext(model) if isinstance(model, Model) else load(model) as loaded:
         client = client_of(loaded)
-        requests = []
+        entries = list(prompts)
+        requests = _prepare_all(client, entries, options, request_room(loaded))
         results = {}
-        for index, entry in enumerate(prompts):
-            try:
-                requests.append(client.prepare(*split_entry(entry, options)))
-            except Error as error:
-                raise type(error)(f"prompts[{index}]: {error}") from None
         with closing(client.gather(enumerate(requests))) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, BaseException):
                     raise outcome
                 results[index] = outcome if details else outcome.text
                 if shared.on_progress:
-                    shared.on_progress(Progress("batch", "Answering the prompts", len(results), len(requests)))
-    return [results[index] for index in range(len(requests))]
+                    shared.on_progress(Progress("batch", "Answering the prompts", len(results), len(entries)))
+    return [results[index] for index in range(len(entries))]
+
+
+def _prepare_all(client: Client, entries: list[Any], shared: Mapping[str, Any], room: int) -> Iterator[PreparedRequest]:
+    """Check all of a batch's entries now. Those that do not fit in `room` bytes are prepared again in their turn."""
+    kept: deque[PreparedRequest] = deque()
+    for index, entry in enumerate(entries):
+        try:
+            request = client.prepare(*split_entry(entry, shared))
+        except Error as error:
+            raise type(error)(f"prompts[{index}]: {error}") from None
+        room -= request.nbytes
+        if room >= 0:
+            kept.append(request)
+    return (kept.popleft() if kept else client.prepare(*split_entry(entry, shared)) for entry in entries)
 
 
 def client_of(model: Model) -> Client:

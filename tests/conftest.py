@@ -40,6 +40,12 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def first_loads(monkeypatch):
+    """A model's plan must not depend on the tests that loaded it before."""
+    monkeypatch.setattr("mlxmoe.memory.reloads._planned_with", {})
+
+
+@pytest.fixture(autouse=True)
 def steady_costs(monkeypatch):
     """Which drafts are checked must not depend on how busy the machine is."""
     note = DraftCosts.note

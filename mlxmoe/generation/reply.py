@@ -10,11 +10,14 @@ from typing import Self
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlxmoe.engine.request import Token
+from mlxmoe.memory.footprint import TOKEN_ID_BYTES
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress, Report
 from mlxmoe.stats import Chunk
 from mlxmoe.text.output import OutputProcessor
 from mlxmoe.text.prompts import Prompt
+
+REQUEST_BYTES = 2000  # of the objects that hold a request's options and form
 
 # A reply's last item is a chunk with a finish reason, an error, or None if it was cancelled.
 Item = Progress | Chunk | BaseException | None
@@ -26,6 +29,16 @@ class PreparedRequest:
 
     prompt: Prompt
     options: GenerationOptions
+
+    @property
+    def grammar_bytes(self) -> int:
+        """About the memory that each reply's constraint takes."""
+        return max((stage.nbytes for stage in self.prompt.stages), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that the request takes until it is answered."""
+        return REQUEST_BYTES + TOKEN_ID_BYTES * len(self.prompt.tokens) + self.grammar_bytes
 
     def for_choice(self, seed: int | None, on_progress: Report | None) -> Self:
         """The same request with its own seed and reports, for one of several replies to it."""

@@ -48,7 +48,7 @@ class Cache:
     def __init__(self, layers: list[Any], limit: int | None, tree: Tree = USUAL_TREE) -> None:
         self.layers, self.limit = layers, limit
         self.tree = tree
-        self.recording: Any = None  # of checkpoints, during a pass that takes any
+        self.recording: Any = None  # of snapshots, during a pass that takes any
         self.tokens: list[int] = []
         self.nbytes = 0
         self.is_intact = True
@@ -62,11 +62,11 @@ class Cache:
         self.prefill_end = 0  # how many come before its first decode step
         self.settled = 0  # how many the same conversation's next prompt will begin with
         self.matched = 0  # how many of its prompt a kept prefix began with
-        self.planned: dict[int, float] = {}  # checkpoints to come, each with its likelihood
-        self.checkpoint: Any = None  # the prefix cache's entry for the last one
-        self.saved_at = 0  # the last one on disk
+        self.planned: dict[int, float] = {}  # snapshots to come, each with its likelihood
+        self.last_snapshot: Any = None  # the prefix cache's entry for it
+        self.saved_at = 0  # the position of the last one on disk
         self.label: Label | None = None  # for its files
-        self._snapshots: list[Mark] = []
+        self._marks: list[Mark] = []
         self._empty = self.mark()
 
     def __len__(self) -> int:
@@ -80,7 +80,13 @@ class Cache:
     @property
     def mark_count(self) -> int:
         """How many copies of its sliding and recurrent state it keeps, to be rewound to."""
-        return len(self._snapshots)
+        return len(self._marks)
+
+    def grow_at_most_to(self, length: int) -> None:
+        """Keep no spare room beyond this many tokens. MLX's caches keep less than one step anyway."""
+        for cache in self.plain:
+            if type(cache) is HostCache:
+                cache.longest = length
 
     def resumable(self, length: int) -> int:
         """The last position up to `length` from which another request could go on with what this one computes."""
@@ -141,13 +147,13 @@ class Cache:
 
     def _cut(self, length: int) -> None:
         del self.tokens[length:]
-        self._snapshots = [mark for mark in self._snapshots if mark.length <= length]
+        self._marks = [mark for mark in self._marks if mark.length <= length]
 
-    def snapshot(self) -> None:
+    def keep_mark(self) -> None:
         """Remember this length, which `shorten` could not otherwise come back to."""
         self.compact()
-        others = [mark for mark in self._snapshots if mark.length < len(self.tokens)]
-        self._snapshots = [*others, self.mark()][-SNAPSHOTS:]
+        others = [mark for mark in self._marks if mark.length < len(self.tokens)]
+        self._marks = [*others, self.mark()][-SNAPSHOTS:]
 
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.
@@ -156,7 +162,7 @@ class Cache:
         )
 
     def _mark_before(self, length: int) -> Mark:
-        return [self._empty, *(mark for mark in self._snapshots if mark.length <= length)][-1]
+        return [self._empty, *(mark for mark in self._marks if mark.length <= length)][-1]
 
     def reachable(self, length: int) -> int:
         """The length that `shorten` would leave."""

@@ -1,4 +1,4 @@
-"""Keeps prefixes' blocks and checkpoints in files. docs/formats.md has the layout.
+"""Keeps prefixes' blocks and snapshots in files. docs/formats.md has the layout.
 
 A file's name follows from its tokens. The files alone say what is cached: `disk_index` and `disk_usage` only spare
 each request a look at them all.
@@ -62,9 +62,9 @@ class DiskCache:
             return [wanted]
         return self._index.neighbours(wanted, self._unreadable)
 
-    def checkpoints_within(self, block: Key) -> list[Key]:
-        """The checkpoints on disk that follow some of this block's tokens."""
-        return [key for key in self._index.beginnings(block, checkpoints=True) if key not in self._unreadable]
+    def snapshots_within(self, block: Key) -> list[Key]:
+        """The snapshots on disk that follow some of this block's tokens."""
+        return [key for key in self._index.beginnings(block, snapshots=True) if key not in self._unreadable]
 
     def read(self, key: Key) -> Blob | None:
         """A file's arrays, or None if it has gone or is damaged."""
@@ -131,8 +131,8 @@ class DiskCache:
         disk_journal.record(self._root, path)  # first, so that it is counted even if this process is killed
         _write_privately(path, start, data, used_at)
         disk_journal.record(self._root, path)
-        if not key.is_checkpoint:
-            for shorter in self._index.beginnings(key, checkpoints=False):
+        if not key.is_snapshot:
+            for shorter in self._index.beginnings(key, snapshots=False):
                 if shorter != key:
                     disk_usage.remove(self._root, self._path(shorter))
         return True
@@ -158,7 +158,7 @@ class DiskCache:
 
 def _used_at(key: Key, now: float) -> float:
     """A file's time. Of a prefix, whose parts have one `now`, the end is the first to be evicted."""
-    return now - (key.end + key.is_checkpoint) * 1e-6
+    return now - (key.end + key.is_snapshot) * 1e-6
 
 
 def _touch(path: Path, used_at: float) -> bool:

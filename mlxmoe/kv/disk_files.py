@@ -14,7 +14,7 @@ MOST_HEADER = 1 << 22  # bytes
 
 
 def file_name(key: Key) -> str:
-    return f"{key.count}-{key.digest}.{'checkpoint' if key.is_checkpoint else 'block'}"
+    return f"{key.count}-{key.digest}.{'checkpoint' if key.is_snapshot else 'block'}"
 
 
 def packed_header(header: dict[str, Any]) -> bytes:

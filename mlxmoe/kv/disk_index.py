@@ -37,13 +37,13 @@ class DiskIndex:
                     found.append(nearest)
             return found
 
-    def beginnings(self, block: Key, checkpoints: bool) -> list[Key]:
-        """The blocks, or else the checkpoints, whose tokens this block begins with or equals."""
-        suffix = "checkpoint" if checkpoints else "block"
+    def beginnings(self, block: Key, snapshots: bool) -> list[Key]:
+        """The blocks, or else the snapshots, whose tokens this block begins with or equals."""
+        suffix = "checkpoint" if snapshots else "block"
         with self._lock:
             listing = self._listing(block.parent)
             counts = [count for count in range(1, block.count + 1) if listing.kinds[str(count), suffix]]
-            keys = [block.checkpoint_after(count)._replace(is_checkpoint=checkpoints) for count in counts]
+            keys = [block.snapshot_after(count)._replace(is_snapshot=snapshots) for count in counts]
             return [key for key in keys if file_name(key) in listing.tokens_by_name]
 
     def _listing(self, parent: str) -> "_Listing":

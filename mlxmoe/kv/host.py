@@ -3,6 +3,7 @@
 Each class serves all the layers of its kind, and has as much of the interface of mlx-lm's caches as `Cache` uses.
 """
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,11 +19,13 @@ GROWTH = 1.125  # at least, so that a long sequence is not copied at every step
 class HostCache:
     """Keys and values for every token."""
 
+    __slots__ = ("__dict__", "longest")  # prefixes keep and restore all other attributes
     state = ()
 
     def __init__(self, shapes: Sequence[tuple[int, int, int, int]], dtype: str) -> None:
         """A shape is heads, channels, bits (0 unless it is quantized) and group size."""
         self.offset = 0
+        self.longest = sys.maxsize  # tokens; it keeps no room to grow past this
         self.layers = [_empty(*shape, dtype) for shape in shapes]  # [1, head, token, channel]: keys, or values
 
     @property
@@ -34,7 +37,8 @@ class HostCache:
         room, is_quantized = self.layers[0].shape[2], self.layers[0].dtype == np.uint8
         wanted = self.offset + tokens + is_quantized  # the kernels read a little past a row of codes
         if not wanted <= room <= 2 * wanted + STEP:
-            self._move(0, max(wanted, int(room * GROWTH)) if wanted > room else wanted)
+            grown = min(int(room * GROWTH), self.longest) if wanted > room else 0
+            self._move(0, max(wanted, grown))
 
     def _move(self, first: int, room: int) -> None:
         for number, old in enumerate(self.layers):

@@ -11,12 +11,12 @@ TOKEN_BYTES = 4
 
 
 class Key(NamedTuple):
-    """A block of keys and values, or the checkpoint at the end of the same tokens."""
+    """A block of keys and values, or the snapshot at the end of the same tokens."""
 
     parent: str  # the digest of the block before
     start: int  # a multiple of BLOCK
     tokens: bytes  # from there; only a prefix's last block has fewer than BLOCK
-    is_checkpoint: bool = False
+    is_snapshot: bool = False
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -31,7 +31,7 @@ class Key(NamedTuple):
         """Of every token up to its end."""
         return hashlib.sha256(self.parent.encode() + self.tokens).hexdigest()[:32]
 
-    def checkpoint_after(self, count: int) -> "Key":
+    def snapshot_after(self, count: int) -> "Key":
         return Key(self.parent, self.start, self.tokens[: count * TOKEN_BYTES], True)
 
     def shared_with(self, other: "Key") -> int:
@@ -62,14 +62,14 @@ def keys_of(tokens: Sequence[int], tree: Tree = USUAL_TREE) -> Iterator[Key]:
         parent = key.digest
 
 
-def checkpoint_key(tokens: Sequence[int], tree: Tree = USUAL_TREE) -> Key:
+def snapshot_key(tokens: Sequence[int], tree: Tree = USUAL_TREE) -> Key:
     *_, last = keys_of(tokens, tree)
-    return last._replace(is_checkpoint=True)
+    return last._replace(is_snapshot=True)
 
 
 def closest(wanted: Key, keys: Iterable[Key]) -> tuple[int, Key]:
     """The block that shares most with this one, and how much. It is next to it in order."""
-    blocks = [key for key in keys if not key.is_checkpoint]
+    blocks = [key for key in keys if not key.is_snapshot]
     before = max((key for key in blocks if key <= wanted), default=None)
     after = min((key for key in blocks if key > wanted), default=None)
     return max([(wanted.shared_with(key), key) for key in (before, after) if key], default=(0, wanted))

@@ -43,8 +43,8 @@ class CacheLedger:
         total = self.total()
         for cache, length in demands:
             before = NOTHING if cache is None else self._usages[cache]
-            nbytes = self._needs.cache_bytes(length, context)
-            after = self._usage(length, max(nbytes, before.nbytes))
+            nbytes = max(self._needs.cache_bytes(length, context), before.nbytes)
+            after = self._usage(length, nbytes, 0 if cache is None else cache.mark_count)
             total = _exchanged(total, before, after)
         return total
 
@@ -55,8 +55,7 @@ class CacheLedger:
         if before is None:
             before = NOTHING
             self._counted += 1
-        marks = cache.mark_count * self._needs.state_bytes(len(cache))
-        after = self._usages[cache] = self._usage(len(cache), cache.nbytes + marks)
+        after = self._usages[cache] = self._usage(len(cache), cache.nbytes, cache.mark_count)
         self._total = _exchanged(total, before, after)
 
     def remove(self, cache: Cache) -> None:
@@ -65,9 +64,10 @@ class CacheLedger:
             self._counted -= 1
             self._total = _exchanged(total, self._usages.pop(cache), NOTHING)
 
-    def _usage(self, length: int, nbytes: int) -> CacheUsage:
+    def _usage(self, length: int, nbytes: int, marks: int) -> CacheUsage:
         needs = self._needs
-        return CacheUsage(length, nbytes, nbytes + needs.pass_copies(length) + needs.overhead_per_token * length)
+        copies = needs.pass_copies(length) + marks * needs.state_bytes(length)
+        return CacheUsage(length, nbytes, nbytes + copies + needs.overhead_per_token * length)
 
 
 def _exchanged(total: CacheUsage, before: CacheUsage, after: CacheUsage) -> CacheUsage:

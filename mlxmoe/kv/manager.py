@@ -48,6 +48,7 @@ class KVCacheManager:
 
     def new(self, max_tokens: int | None = None, tree: Tree = USUAL_TREE) -> Cache:
         cache = Cache(self._make_layers(), max_tokens, tree)
+        cache.grow_at_most_to(self._memory.plan.context)
         self._open.record(cache)
         return cache
 
@@ -109,7 +110,7 @@ class KVCacheManager:
         if room >= 0:
             self.shrink_prefixes(room)
             take = partial(SnapshotRecorder(cache, 0, (), ()).take, len(cache))
-            self.prefixes.add_checkpoint(cache, len(cache), LIKELY, take)
+            self.prefixes.add_snapshot(cache, len(cache), LIKELY, take)
 
     def clear(self) -> None:
         """Forget the prefixes in memory."""
@@ -132,7 +133,7 @@ class KVCacheManager:
 
     def mark_for_rewind(self, cache: Cache) -> None:
         """Remember the state of a cache's sliding and recurrent layers, so that `rewind` can come back to it."""
-        cache.snapshot()
+        cache.keep_mark()
         self._record(cache)
 
     def rewind(self, cache: Cache, length: int) -> None:
@@ -266,7 +267,7 @@ class KVCacheManager:
         self.prefixes.note_speed(0 if is_decoding else sum(counts), time.perf_counter() - started)
         for cache, (recorder, wanted) in recorders.items():
             for position, likelihood in wanted.items():
-                self.prefixes.add_checkpoint(cache, position, likelihood, partial(recorder.take, position))
+                self.prefixes.add_snapshot(cache, position, likelihood, partial(recorder.take, position))
         for cache, count in zip(caches, counts, strict=True):
             if count > CHUNK:
                 cache.trim_windows()

@@ -31,13 +31,15 @@ from mlxmoe.kv.cache import SNAPSHOTS, leaves
 from mlxmoe.kv.host import GROWTH
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.memory.chunks import CHUNK, LONGEST_CHUNK
-from mlxmoe.memory.footprint import Footprint
+from mlxmoe.memory.footprint import GROWTH_STEP, TOKEN_ID_BYTES, Footprint
 from mlxmoe.options import LoadOptions
 from mlxmoe.patches import calls_attention
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
 LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
-LOGIT_BYTES = 16  # for each word of the vocabulary: a sequence's logits, and its sampler's copies
+# For each word of the vocabulary:
+LOGIT_BYTES = 24  # a sequence's logits, and its sampler's rows
+GRAMMAR_BYTES = 300  # the tables that the first constrained request builds
 FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
 PIECE_SCORES_SHARE, MOST_PIECE_SCORES = 1 / 2, 2 << 30  # of the shared weights, and in bytes
 FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
@@ -51,6 +53,7 @@ class ModelProfile:
     ends: Ends | None
     experts_per_token: dict[str, int]  # by expert layer
     kv_per_token: int
+    widest_layer: int  # the most bytes of that in any one layer
     fixed_state: int  # bytes of recurrent state and sliding windows
     window_bytes: int  # the windows' part of that
     recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
@@ -94,13 +97,14 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     fuses_attention = _fuses_attention(model, caches)
     if options.kv_bits:
         caches = _tried_quantized(model, options.kv_bits)
-    per_token = decoded = windows = window_bytes = 0
+    decoded = windows = window_bytes = 0
+    per_token = []  # of each layer whose cache grows
     fixed = 4 * recorded.state if recorded else 0
     narrowing = 2 if recorded and not options.dtype else 1  # its cache has 16 bits, though its activations have 32
     for cache in leaves(caches):
         keys = getattr(cache, "keys", None)
         if isinstance(cache, QuantizedCache):
-            per_token += cache.nbytes // (1 if keys is None else keys[0].shape[2])
+            per_token.append(cache.nbytes // (1 if keys is None else keys[0].shape[2]))
             decoded = 0 if recorded else max(decoded, cache.channels * 4)  # attention decodes a layer at a time
             continue
         per_position = cache.nbytes // (1 if keys is None else keys.shape[2]) // narrowing
@@ -111,16 +115,17 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
             windows += per_position
         elif hasattr(cache, "bytes_per_token"):  # one token does not show how it grows
             fixed += cache.nbytes
-            per_token += cache.bytes_per_token * (1 + SNAPSHOTS)
+            per_token.append(cache.bytes_per_token * (1 + SNAPSHOTS))
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
-            per_token += per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS)
+            per_token.append(per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS))
     width = recorded.per_token if recorded else 0
     switch = length_switch(model)
     return ModelProfile(
         vocabulary=logits.shape[-1],
         ends=find_ends(model),
         experts_per_token=experts_per_token,
-        kv_per_token=per_token + decoded,
+        kv_per_token=sum(per_token) + decoded,
+        widest_layer=max(per_token, default=0),
         fixed_state=fixed + window_bytes,
         window_bytes=window_bytes,
         recorded_width=width,
@@ -181,21 +186,26 @@ def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: 
         longest_chunk=LONGEST_CHUNK if profile.recorded_width or on_gpu else CHUNK,
         on_gpu=on_gpu,
     )
-    needs = _with_sequences(needs, profile, backend)
+    needs = _with_sequences(needs, profile)
     if backend != "mlx":
         return needs
     needs = _with_mlx_attention(needs, checkpoint, profile, itemsize(activations))
     return _on_mlx(needs, checkpoint, layers, activations)
 
 
-def _with_sequences(needs: Footprint, profile: ModelProfile, backend: str) -> Footprint:
+def _with_sequences(needs: Footprint, profile: ModelProfile) -> Footprint:
     """With what each sequence holds beside its keys and values."""
     # A prefill keeps the state that it began with. MLX's batch also stacks the states before it writes new ones.
     copies = 1 if profile.recorded_width else 2
     allowance = profile.fixed_state * (2 + SNAPSHOTS)
+    last_step = GROWTH_STEP * profile.kv_per_token  # the context need not be a whole number of steps
+    for_one_reply = (LOGIT_BYTES + GRAMMAR_BYTES) * profile.vocabulary
+    # A cache that grows is copied a layer at a time, and MLX has two layers under way.
+    copied = profile.widest_layer * (1 if profile.recorded_width else 2)
     return replace(
         needs,
-        working=needs.working + allowance,
+        working=needs.working + allowance + last_step + for_one_reply,
+        overhead_per_token=TOKEN_ID_BYTES + copied if profile.kv_per_token else 0,
         snapshot_bytes=profile.fixed_state - CHUNK * profile.window_per_token,
         recurrent_bytes=profile.fixed_state - profile.window_bytes,
         window_per_token=profile.window_per_token,

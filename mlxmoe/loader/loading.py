@@ -59,7 +59,7 @@ def plan_load(
     sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
     profile = examine(checkpoint, backend, options, may_record and not experts_only)
     if experts_only:
-        profile = replace(profile, kv_per_token=0, fixed_state=0, window_bytes=0, window_per_token=0)
+        profile = replace(profile, kv_per_token=0, widest_layer=0, fixed_state=0, window_bytes=0, window_per_token=0)
     needs = measure(checkpoint, profile, backend, options.dtype)
     if sparsity:
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)

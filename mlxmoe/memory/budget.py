@@ -15,6 +15,7 @@ from mlxmoe.memory.consumers import CacheHolder, CacheUsage, ExpertHolder, NoCac
 from mlxmoe.memory.footprint import GROWTH_STEP, Footprint
 from mlxmoe.memory.plan import Plan, make_plan
 from mlxmoe.memory.pressure import Pressure
+from mlxmoe.memory.reloads import steady_memory
 from mlxmoe.memory.wired_limit import MemoryLimits
 from mlxmoe.options import LoadOptions
 from mlxmoe.progress import Progress, Report
@@ -42,7 +43,7 @@ class MemoryBudget:
 
         self._in_use_at_load = machine.memory_in_use()[0]
         with promises.lock:
-            self._at_load = promises.memory_now(needs.on_gpu)
+            self._at_load = steady_memory(needs, options.memory, promises.memory_now(needs.on_gpu))
             self._adopt(make_plan(needs, options, self._at_load))
         self.plan = self._resting
 

@@ -8,7 +8,7 @@ class CacheUsage(NamedTuple):
 
     tokens: int = 0
     nbytes: int = 0  # between passes
-    peak_bytes: int = 0  # with the copies that a pass makes
+    peak_bytes: int = 0  # with the copies that a pass makes, and those that are kept for rewinding
 
 
 class CacheHolder(Protocol):

@@ -6,6 +6,7 @@ from mlxmoe.memory.chunks import CHUNK, GPU_CHUNKS, PIECES
 from mlxmoe.memory.consumers import CacheUsage
 
 GROWTH_STEP = 256  # tokens that a cache takes room for at once
+TOKEN_ID_BYTES = 64  # a Python integer, and its places in the lists of a request, a sequence and a cache
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mlxmoe.sizes import format_size
 
 SPARE_SHARE = 0.1  # of the available memory, left to the rest of the system
 ERROR_SHARE = 0.05  # of the memory option, for what the estimates miss
+REQUEST_SHARE = 1 / 2  # of either of those margins, for requests that wait their turn
 POOL_SHARE = 0.75  # of what a pool could take of the system's memory; beyond this, systems start to compress it
 RESERVED_TOKENS = 8192  # kept free for the key/value cache unless `context` says otherwise
 RESERVED_SHARE = 1 / 3  # but a pool gives up no more than this of the room
@@ -21,12 +22,15 @@ LEAST_TOKENS = 256
 WORKABLE_SHARE = 1 / 8  # of the experts: they keep that much memory however long the context, or else half of the room
 TRADE_SHARE = 1 / 16  # of the experts' memory: they give this much more than is needed, so that trades are few
 
-CONTEXT_OPTION, MEMORY_OPTION = "the context option", "the memory option"
+NO_LIMIT = 2**31  # tokens
+
+CONTEXT_OPTION = "the context option"
+MEMORY_OPTION = "the memory option"
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What there is, in bytes, before the model is loaded."""
+    """The machine's memory before a model is loaded, in bytes."""
 
     available: int
     in_use: int = 0  # by this process
@@ -35,19 +39,22 @@ class Memory:
 
 @dataclass(frozen=True)
 class Plan:
+    """How one model's memory is shared out. It is plain data: `MemoryBudget` puts it into effect."""
+
     needs: Footprint
     placement: str
     expert_bytes: int  # in memory
     chunk: int  # tokens
     room: int  # what the experts, the key/value caches, streaming and longer chunks share
     least_experts: int  # bytes that the experts keep however long the context
-    streaming_bytes: int  # its buffers
+    streaming_bytes: int  # of buffers that only streaming needs
     reserved_bytes: int  # of the caches' room: what no other model may have
     spared_bytes: int  # of the caches' room: what old prefixes leave to the system
     limits: tuple[tuple[int, str], ...]  # on the context, apart from memory, each with what set it
     memory_reason: str
     exceeds_memory: bool  # so the system's file cache could only hold a second copy of some experts
     experts_summary: str
+    request_bytes: int  # what requests may hold beside the largest, outside `room`
     warning: str = ""
     lent_bytes: int = 0  # that the pool has given up for a long prefill
     withheld_bytes: int = 0  # that it has given up to the system
@@ -60,18 +67,19 @@ class Plan:
 
     @property
     def fixed_bytes(self) -> int:
-        """All but the context."""
+        """The memory of everything but the key/value caches."""
         needs = self.needs
         working = needs.working + needs.freed_buffers + self._extra_bytes
         return needs.shared + self.expert_bytes + self.lent_bytes + self.registered_bytes + working
 
     @cached_property
     def kv_bytes(self) -> int:
-        """What running sequences and kept prefixes have, until the experts give way."""
+        """The memory for running sequences and kept prefixes, until the experts give way."""
         return self.room - self.expert_bytes - self.lent_bytes - self.withheld_bytes - self._extra_bytes
 
     @property
     def free_tokens(self) -> int:
+        """The tokens that fit before the experts give way."""
         return self.kv_bytes // max(1, self.needs.per_token)
 
     @cached_property
@@ -81,6 +89,7 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
+        """The tokens that fit in all caches together, once the experts have given way."""
         return self.most_kv_bytes // max(1, self.needs.per_token)
 
     @cached_property
@@ -89,7 +98,7 @@ class Plan:
 
     @property
     def context(self) -> int:
-        """Of one sequence."""
+        """The most tokens of one sequence."""
         return self._context[0]
 
     @property
@@ -126,7 +135,7 @@ class Plan:
         return replace(self, placement="streamed", expert_bytes=experts, chunk=chunk)
 
     def resized(self, size: int) -> "Plan":
-        """With this much for the pool and its loan together. The loan keeps its share, as a prefill may be using it."""
+        """The plan with this much for the pool and its loan. The loan keeps its share, as a prefill may be using it."""
         before = self.expert_bytes + self.lent_bytes
         own = max(self.needs.smallest_cache, size * self.expert_bytes // before)
         withheld = self.withheld_bytes + before - size
@@ -137,40 +146,28 @@ class Plan:
 
 
 def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
-    working = needs.working + needs.freed_buffers
     limits = {"the length that the model was trained for": needs.trained_context, CONTEXT_OPTION: options.context}
-    cap = min((limit for limit in limits.values() if limit), default=2**31)
-    reserved = needs.per_token * (cap if options.context else min(cap, RESERVED_TOKENS))
-    least = reserved if options.context else needs.per_token * min(cap, LEAST_TOKENS)
+    longest = min((limit for limit in limits.values() if limit), default=NO_LIMIT)
+    reserved = needs.per_token * (longest if options.context else min(longest, RESERVED_TOKENS))
+    least = reserved if options.context else needs.per_token * min(longest, LEAST_TOKENS)
+    working = needs.working + needs.freed_buffers
+    when_mapped = needs.shared + working + needs.experts + reserved
 
-    system, warning = int(memory.available * (1 - SPARE_SHARE)), ""
     capped = math.inf if options.memory is None else int(options.memory * (1 - ERROR_SHARE)) - memory.in_use
-    whole = needs.shared + working + needs.experts
-    # macOS finds more memory than any estimate by compressing other programs', so the user may insist.
-    if options.experts == "mapped" and memory.working_set and system < min(capped, whole + reserved):
-        spared, system = system, max(system, min(memory.working_set, whole + reserved))
-        warning = (
-            f"Mapped, the model and its context take {format_size(system)}, and {format_size(spared)} can be spared. "
-            "Other programs may be compressed or swapped to make room; streaming the experts would avoid that."
-        )
-    is_capped, total = capped < system, int(min(capped, system))
+    system, warning = _system_memory(options, memory, capped, when_mapped)
+    is_capped = capped < system
+    total = int(min(capped, system))
+    placement = _placement(needs, options, fits=when_mapped <= total)
 
-    placement = _placement(needs, options, fits=whole + reserved <= total)
     streaming = needs.gathered + needs.read_buffer * math.ceil(1.5 * options.io_threads)  # half as many read ahead
     shared_room = total - needs.shared - working
     if placement == "streamed":
         working += streaming
-    room, system_room = (each - needs.shared - working for each in (total, system))  # for experts and the context
+    room = total - needs.shared - working  # for experts and the context
+    system_room = system - needs.shared - working  # the same without the cap
     snapshots = min(RESERVED_SNAPSHOTS * needs.snapshot_bytes, int(SNAPSHOT_SHARE * room))
     reserved = max(least, min(reserved + snapshots, int(RESERVED_SHARE * room)))
-    if placement == "mapped" or not needs.experts:
-        in_memory = needs.experts
-    elif options.cache is None:
-        wanted = min(POOL_SHARE * (system_room - reserved), room - reserved)
-        wanted = min(wanted, room - reserved - longer_chunk(needs, wanted * CHUNK_SHARE)[1])
-        in_memory = min(needs.experts, max(needs.smallest_cache, int(wanted)))
-    else:
-        in_memory = min(needs.experts, options.cache)
+    in_memory = _expert_bytes(needs, options, placement, room - reserved, system_room - reserved)
     if in_memory + least > room:
         raise _does_not_fit(replace(needs, working=working), options, placement, in_memory, least, memory, is_capped)
 
@@ -180,13 +177,7 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
     workable = max(needs.smallest_cache, min(int(needs.experts * WORKABLE_SHARE), (shared_room - streaming) // 2))
     may_trade = options.cache is None and options.experts != "mapped"
     filled = max(in_memory + chunk_bytes, POOL_SHARE * (system_room - reserved))
-    if not needs.experts:
-        where = "The model is dense, with no experts to place"
-    elif placement == "mapped":
-        where = f"Experts ({format_size(needs.experts)}) are mapped"
-    else:
-        where = f"Experts ({format_size(needs.experts)}) are streamed through a cache of {format_size(in_memory)}"
-    where += f"; {_limit(options, memory, is_capped)}"
+    margin = min(memory.available * SPARE_SHARE, (options.memory or math.inf) * ERROR_SHARE)
     return Plan(
         needs=needs,
         placement=placement,
@@ -197,12 +188,47 @@ def make_plan(needs: Footprint, options: LoadOptions, memory: Memory) -> Plan:
         streaming_bytes=streaming,
         reserved_bytes=reserved,
         spared_bytes=max(0, int(room - reserved - filled)),
-        limits=tuple((limit or 2**31, name) for name, limit in limits.items()),
+        limits=tuple((limit or NO_LIMIT, name) for name, limit in limits.items()),
         memory_reason=MEMORY_OPTION if is_capped else "the memory available",
         exceeds_memory=needs.experts + in_memory > room and placement == "streamed",
-        experts_summary=where,
+        experts_summary=f"{_where(needs, placement, in_memory)}; {_limit(options, memory, is_capped)}",
+        request_bytes=int(margin * REQUEST_SHARE),
         warning=warning,
     )
+
+
+def _system_memory(options: LoadOptions, memory: Memory, capped: float, when_mapped: int) -> tuple[int, str]:
+    """The bytes that may be taken of the system's memory, and a warning if that is more than it can spare."""
+    spared = int(memory.available * (1 - SPARE_SHARE))
+    if options.experts != "mapped" or not memory.working_set or spared >= min(capped, when_mapped):
+        return spared, ""
+    # macOS finds more memory than any estimate by compressing other programs', so the user may insist.
+    taken = max(spared, min(memory.working_set, when_mapped))
+    warning = (
+        f"Mapped, the model and its context take {format_size(taken)}, and {format_size(spared)} can be spared. "
+        "Other programs may be compressed or swapped to make room; streaming the experts would avoid that."
+    )
+    return taken, warning
+
+
+def _expert_bytes(needs: Footprint, options: LoadOptions, placement: str, room: int, system_room: int) -> int:
+    """The experts' memory, out of the room that the cap leaves them and the room that the system does."""
+    if placement == "mapped" or not needs.experts:
+        return needs.experts
+    if options.cache is not None:
+        return min(needs.experts, options.cache)
+    wanted = min(POOL_SHARE * system_room, room)
+    _, chunk_bytes = longer_chunk(needs, wanted * CHUNK_SHARE)
+    wanted = min(wanted, room - chunk_bytes)
+    return min(needs.experts, max(needs.smallest_cache, int(wanted)))
+
+
+def _where(needs: Footprint, placement: str, in_memory: int) -> str:
+    if not needs.experts:
+        return "The model is dense, with no experts to place"
+    if placement == "mapped":
+        return f"Experts ({format_size(needs.experts)}) are mapped"
+    return f"Experts ({format_size(needs.experts)}) are streamed through a cache of {format_size(in_memory)}"
 
 
 def _limit(options: LoadOptions, memory: Memory, is_capped: bool) -> str:

@@ -16,8 +16,11 @@ RESPONSES = {PressureLevel.WARNING: (SHRINK_TO, 5.0, 0.25), PressureLevel.CRITIC
 
 
 class Pressure:
+    """Watches the system for one cache, which would like to be `wanted` bytes."""
+
     def __init__(self, planned_with: int, smallest: int, wanted: int) -> None:
-        self._smallest, self.wanted = smallest, wanted
+        self.wanted = wanted
+        self._smallest = smallest
         self._spare = int(planned_with * SPARE_SHARE)  # what the plan left to the rest of the system
         self._looked = self._tight = time.monotonic()
         self._shrunk = self._grown = -math.inf
@@ -28,10 +31,13 @@ class Pressure:
         now = time.monotonic()
         if now - self._looked < LOOK_EVERY:
             return size
-        self._looked, available, level = now, machine.available_memory(for_gpu=False), machine.memory_pressure()
+        self._looked = now
+        available = machine.available_memory(for_gpu=False)
+        level = machine.memory_pressure()
         if level in RESPONSES or available < 2 * self._spare + self.wanted - size:
             self._tight = now
-        if (smaller := max(self._smallest, self._most_allowed(size, available, level, now))) < size:
+        smaller = max(self._smallest, self._most_allowed(size, available, level, now))
+        if smaller < size:
             if self._shrunk < self._grown and now - self._grown < self._calm_for:
                 self._calm_for *= 2
             self._shrunk = now

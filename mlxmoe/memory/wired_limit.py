@@ -19,14 +19,16 @@ _found: dict[str, int] = {}
 
 
 class MemoryLimits:
-    """One model's share. It belongs to the model's thread.
+    """One model's share of those limits. It belongs to the model's thread.
 
     Only what is in use is wired. Raising that limit to the maximum, as mlx-lm does, has been reported to panic macOS.
     """
 
     def __init__(self, freed_buffers: int, on_gpu: bool) -> None:
-        self._freed_buffers, self._on_gpu = freed_buffers, on_gpu
-        self._wired, self._used_at = 0, time.monotonic()
+        self._freed_buffers = freed_buffers
+        self._on_gpu = on_gpu
+        self._wired = 0
+        self._used_at = time.monotonic()
         with _lock:
             if not _open:
                 _found["cache"] = mx.set_cache_limit(freed_buffers)
@@ -39,9 +41,10 @@ class MemoryLimits:
         mx.set_cache_limit(min(ours, _found["cache"]) if _open else _found.pop("cache"))
 
     def use(self, weights: int, kv_bytes: int) -> None:
-        """Call it before each pass."""
+        """Wire what the next pass uses."""
         if self._on_gpu:
-            self._used_at, needed = time.monotonic(), weights + kv_bytes
+            self._used_at = time.monotonic()
+            needed = weights + kv_bytes
             if not needed <= self._wired < needed + 2 * WIRED_STEP:
                 self._wire(needed + (WIRED_STEP if kv_bytes else 0))
 
@@ -57,7 +60,8 @@ class MemoryLimits:
             mx.clear_cache()
         with _lock:
             self._wired = nbytes
-            if total := sum(each._wired for each in _open):
+            total = sum(each._wired for each in _open)
+            if total:
                 _found.setdefault("wired", mx.set_wired_limit(min(total, machine.working_set() or 0)))
             else:
                 mx.set_wired_limit(_found.pop("wired"))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mlxmoe.server.service import Service
 
 MAX_BODY_BYTES = 50_000_000  # a history has every image that an agent has read
+BODY_COPIES = 3  # that exist while it is read and parsed
 BODY_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
 ABANDONED = 499  # the status that logs commonly give to a client that has gone
@@ -51,7 +52,7 @@ class Exchange:
         self._written_at = time.monotonic()
         # What it has of the server's limits.
         self.places = 0
-        self.body_bytes = 0
+        self.held_bytes = 0
         self.endings: list[Ending] = []
         self.complaint = ""
 
@@ -87,8 +88,10 @@ class Exchange:
         service.admit(self, places=1)
         job = await self._parse(kind)
         service.admit(self, places=len(job.choices))
+        service.admit_bytes(self, job.nbytes)
         async with service.host.using(job.model_name) as served:
             requests = await self._loop.run_in_executor(service.checkers, job.prepare, served, self._cancel)
+            service.admit_bytes(self, job.nbytes + sum(request.nbytes for request in requests))
             if not job.is_streamed:
                 return json.dumps(job.response(await self._run_choices(job, served, requests)))
             await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
@@ -117,7 +120,7 @@ class Exchange:
                     body += part
                     if len(body) > MAX_BODY_BYTES:
                         raise APIError(413, "request_too_large", too_large)
-                    self._service.admit_body(self, len(body))
+                    self._service.admit_bytes(self, BODY_COPIES * len(body))
         except TimeoutError:
             raise APIError(408, "timeout", f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
         return bytes(body)

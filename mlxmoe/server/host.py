@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 
 import mlxmoe
+from mlxmoe import api
 from mlxmoe.errors import ClosedError
 from mlxmoe.hub.source import is_on_disk
 from mlxmoe.progress import Report
@@ -23,6 +24,7 @@ class ModelHost:
         self.catalog, self._idle_seconds = catalog, idle_seconds
         self.metrics = Metrics(lambda: served.model.stats() if (served := self.served) else None)
         self.served: ServedModel | None = None
+        self.request_room = 0  # bytes for waiting requests, in the plan of the model that was loaded last
         self.loading: str | None = None  # a model's name
         self._offer = catalog.default  # that of `served`
         self._default_failure: Exception | None = None
@@ -108,6 +110,7 @@ class ModelHost:
             with ExitStack() as opened:
                 model = opened.enter_context(mlxmoe.load(offer.source, on_progress=report, **offer.options))
                 self._offer, self.served = offer, ServedModel(model, offer.name, offer.prompt_format, self.metrics)
+                self.request_room = api.request_room(model)
                 opened.pop_all()
         except mlxmoe.Error as error:
             failure = None if isinstance(error, ClosedError) else type(error)(str(error))

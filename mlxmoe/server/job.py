@@ -19,15 +19,18 @@ from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.prompts import PromptLike
 
 MAX_TEXT_BYTES = 8_000_000  # of what is left of a request without its images and files
+PARSED_BYTES = 6  # of memory for each byte of JSON; a list of token ids takes the most
 
 
 class Job(ABC):
     """A subclass is made from a request's body, which it checks without the model."""
 
     def __init__(self, asked: Body, prompts: Sequence[PromptLike], options: Json, n: int = 1) -> None:
-        if len(to_json([prompts, options])) > MAX_TEXT_BYTES:
+        text_bytes = len(to_json([prompts, options]))
+        if text_bytes > MAX_TEXT_BYTES:
             limit = format_size(MAX_TEXT_BYTES)
             raise APIError(413, "request_too_large", f"The request has over {limit} of text. Shorten the prompt.")
+        self.nbytes = PARSED_BYTES * text_bytes
         self.model_name = asked.model
         self.is_streamed = asked.stream
         self.prompts = prompts

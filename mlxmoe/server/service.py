@@ -11,7 +11,6 @@ from mlxmoe.server.exchange import Exchange, JobKind
 from mlxmoe.server.host import ModelHost
 
 CHECKERS = 2  # threads; few, because tokenizing a huge prompt takes much memory
-MAX_BODIES_BYTES = 256_000_000  # of all the requests in progress
 
 
 class Service:
@@ -38,10 +37,14 @@ class Service:
             raise APIError(503, "overloaded", message)
         exchange.places = places
 
-    def admit_body(self, exchange: Exchange, size: int) -> None:
-        exchange.body_bytes = size
-        if sum(each.body_bytes for each in self._exchanges) > MAX_BODIES_BYTES:
-            raise APIError(503, "overloaded", "The server has too many large requests. Try again shortly.")
+    def admit_bytes(self, exchange: Exchange, nbytes: int) -> None:
+        """Let a request hold this much memory. The largest is not counted, so that any one request can be answered."""
+        has_grown = nbytes > exchange.held_bytes
+        exchange.held_bytes = nbytes
+        held = [each.held_bytes for each in self._exchanges]
+        if has_grown and sum(held) - max(held) > self.host.request_room:
+            exchange.held_bytes = 0
+            raise APIError(503, "overloaded", "The server has no memory for more waiting requests. Try again shortly.")
 
     async def complete(self, kind: JobKind, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self, scope, receive, send)

@@ -25,6 +25,8 @@ from mlxmoe.text.schema_limits import check_size
 # The processor time that a constraint may take to compile. A long one gets more.
 COMPILE_SECONDS = 0.75
 COMPILE_SECONDS_PER_CHARACTER = 2e-5
+MATCHER_BYTES = 100_000
+MATCHER_BYTES_PER_CHARACTER = 64  # of its grammar
 KEPT_GRAMMARS = 4  # an agent sends the same tools with every request
 
 
@@ -34,6 +36,12 @@ class Stage:
 
     matcher: LLMatcher  # at its start; each reply takes a copy
     following: tuple["Stage", ...] = ()
+    own_bytes: int = 0  # about what the matcher and a reply's copy of it grow to
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory of this stage, and of the largest that can follow it."""
+        return self.own_bytes + max((stage.nbytes for stage in self.following), default=0)
 
 
 class Constraint:
@@ -154,7 +162,7 @@ def _body_stage(
     begun = tokens.greedy_tokenize(continued)
     if matcher.try_consume_tokens(begun) < len(begun):
         raise OptionError(f"The message that is to be continued does not fit the {spec.name}.")
-    return Stage(matcher)
+    return Stage(matcher, own_bytes=stage.own_bytes)
 
 
 _recent: dict[AnswerSpec | CallsSpec, Grammar] = {}  # from the least recently used
@@ -193,6 +201,6 @@ def _stage(what: str, grammar: Grammar, tokens: LLTokenizer, following: tuple[St
         matcher = new_matcher(tokens, grammar)
         if matcher.is_error():
             raise refusal(what, matcher.get_error())
-        stage = Stage(matcher, following)
+        stage = Stage(matcher, following, MATCHER_BYTES + MATCHER_BYTES_PER_CHARACTER * len(grammar.text))
         _stages_in_use[key] = stage
     return stage

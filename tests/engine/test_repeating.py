@@ -121,7 +121,7 @@ def test_neither_prefixes_nor_chunks_nor_placement_change_the_reply(tmp_path, mo
         reply(model, opening[: BLOCK + 9], 1, **UNSEEDED)  # what this keeps is of no use to the others
         passes.clear()
         prompt = [*opening, *reply(model, opening, 8, speculate=False).tokens, 7, 8, 9]
-        assert prefills(passes) == [[len(opening) - 1]]  # a checkpoint costs no pass
+        assert prefills(passes) == [[len(opening) - 1]]  # a snapshot costs no pass
         from_memory = reply(model, prompt, 4)
     with mlxmoe.load(folder, backend="mlx", disk_cache="1GB", experts="streamed") as model:
         from_disk = reply(model, prompt, 4)

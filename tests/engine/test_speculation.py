@@ -121,7 +121,7 @@ def test_a_model_that_skips_heads_does_not_draft(tmp_path, monkeypatch, backend)
 
 
 @every_backend
-def test_no_checkpoint_holds_a_guess(tmp_path, monkeypatch, backend):
+def test_no_snapshot_holds_a_guess(tmp_path, monkeypatch, backend):
     prompt = (tiny.IDS * 6)[: INTERVAL - 14]
     with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next"), backend=backend, dtype="float32") as model:
         plain, _ = assert_lossless(model, monkeypatch, prompt, **LENGTH, **UNSEEDED)

@@ -101,7 +101,7 @@ def test_a_damaged_entry_costs_only_itself(tmp_path, home, family):
             victim.write_bytes(harm(victim.read_bytes()))
         tokens, logprobs, stats = run(folder)
         assert (tokens, logprobs, stats.cached_tokens) == (expected[0], pytest.approx(expected[1], abs=2e-4), 512)
-    run(folder)  # a checkpoint behind a damaged block is found out only now
+    run(folder)  # a snapshot behind a damaged block is found out only now
     assert run(folder)[2].cached_tokens == 599
 
 

@@ -124,7 +124,7 @@ def test_a_requests_work_does_not_grow_with_the_files(open_cache, monkeypatch):
             key = block([count, number])
             sys.setprofile(lambda *_: calls.append(1))
             ours.blocks_beside(key)
-            ours.checkpoints_within(key)
+            ours.snapshots_within(key)
             is_saved = ours._save(key, BLOB, None, time.time())
             sys.setprofile(None)
             assert is_saved

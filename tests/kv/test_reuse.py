@@ -31,7 +31,7 @@ KINDS = {
 
 @pytest.fixture
 def short_intervals(monkeypatch):
-    """So that short prompts have many checkpoints."""
+    """So that short prompts have many snapshots."""
     for module in ("snapshots", "manager"):
         monkeypatch.setattr(f"mlxmoe.kv.{module}.INTERVAL", 16)
 
@@ -84,7 +84,7 @@ def test_random_histories_give_the_answers_of_fresh_computation(tmp_path, kind, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_text", "gpt_oss", "nemotron_h"])
-def test_checkpoints_cost_no_passes(tmp_path, family, monkeypatch):
+def test_snapshots_cost_no_passes(tmp_path, family, monkeypatch):
     folder, prompt = tiny.write_model(tmp_path, family), text(1, 513)
     with mlxmoe.load(folder, backend=QUICK, cache=2 * smallest_cache(folder)) as model:
         passes = record_passes(monkeypatch)
@@ -151,11 +151,13 @@ def test_common_beginnings_are_kept_once(model):
         answer(model, [*shared, ending], 2)
     stats = model.stats()
     assert len(kept_prefixes(model)) == 6
-    assert stats.prefix_bytes == stats.kv_bytes < 540 * model._runner.plan.needs.kv_per_token
+    kept = sum(entry.blob.nbytes for entry in model._runner.kv.prefixes.memory.entries.values())
+    assert kept < 540 * model._runner.plan.needs.kv_per_token
+    assert kept < stats.prefix_bytes == stats.kv_bytes
 
 
 def test_small_requests_do_not_evict_a_long_document(model):
-    limit_caches(model, 1100)
+    limit_caches(model, 700)
     answer(model, document := text(4, 500), 1)
     for seed in range(40):
         answer(model, text(100 + seed, 16), 1)
@@ -178,11 +180,11 @@ def test_conversations_is_an_upper_bound(olmoe):
         assert [tokens[:300] for tokens in kept_prefixes(model)] == [text(0, 300), text(2, 300)]
 
 
-def test_checkpoints_are_thinned_before_a_conversation_is_lost(tmp_path, short_intervals):
+def test_snapshots_are_thinned_before_a_conversation_is_lost(tmp_path, short_intervals):
     with mlxmoe.load(tiny.write_model(tmp_path, "qwen3_next"), backend=QUICK, dtype="float32") as model:
         needs, prompt = model._runner.plan.needs, text(5, 300)
         limit_caches(model, 600 + 6 * needs.snapshot_bytes // needs.per_token)
         answer(model, prompt, 1)
-        assert 3 < sum(key.is_checkpoint for key in model._runner.kv.prefixes.memory.entries) < 300 // 16
+        assert 3 < sum(key.is_snapshot for key in model._runner.kv.prefixes.memory.entries) < 300 // 16
         assert answer(model, [*prompt, 7], 1)[2].cached_tokens == 300
         assert answer(model, [*prompt[:200], 7], 1)[2].cached_tokens > 100

@@ -93,7 +93,7 @@ def test_a_model_of_only_sliding_windows_keeps_its_prefix(mac, tmp_path):
         *_, last = mlxmoe.stream_generate(model, LONG[:301], max_tokens=1, **UNSEEDED)
         cache = model.new_cache()
         model.prefill(LONG[:300], cache)
-        assert cache.nbytes < 500 * model._runner.plan.needs.kv_per_token
+        assert cache.nbytes < 500 * model._runner.plan.needs.window_per_token
     assert last.stats.cached_tokens >= 299
 
 

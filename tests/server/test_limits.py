@@ -78,10 +78,10 @@ def test_a_client_that_leaves_is_not_tokenized_further(server, monkeypatch):
 
 
 def test_bodies_have_a_limit_together(server, monkeypatch):
-    monkeypatch.setattr(service, "MAX_BODIES_BYTES", 1500)
-    with server.connect({"messages": said("a" * 1000)}, length=9999):
-        until(lambda: any(each.body_bytes for each in list(server.server._service._exchanges)))
-        assert server.http.post(CHAT, json={"messages": said("a" * 1000), "max_tokens": 1}).status_code == 503
+    monkeypatch.setattr(server.server._service.host, "request_room", 10_000)
+    with server.connect({"messages": said("a" * 5000)}, length=9999):
+        until(lambda: any(each.held_bytes for each in list(server.server._service._exchanges)))
+        assert server.http.post(CHAT, json={"messages": said("a" * 5000), "max_tokens": 1}).status_code == 503
         assert server.chat(max_tokens=1).choices
     server.until_busy_with(0)
 

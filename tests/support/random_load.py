@@ -7,6 +7,8 @@ import json
 import random
 import sys
 
+import mlx.core as mx
+
 import mlxmoe
 from mlxmoe import machine
 from mlxmoe.errors import ContextError
@@ -15,9 +17,12 @@ from tests.support.families import DELTA, MLA, VOCABULARY
 
 ROOM = 60_000_000  # bytes that the cap leaves for the caches
 WIDE = dict(num_hidden_layers=8, num_attention_heads=4, num_key_value_heads=4, head_dim=256)
+MANY_EXPERTS = dict(num_experts=32, moe_intermediate_size=256)  # 50 MB
 # For each kind of cache, a family with that cache made large and all else small, and the options to load it with.
 KINDS = {
     "plain": ("qwen3_moe", WIDE, {}),
+    "rebalanced": ("qwen3_moe", WIDE | MANY_EXPERTS, {}),
+    "streamed": ("qwen3_moe", WIDE | MANY_EXPERTS, {"experts": "streamed"}),
     "quantized": ("qwen3_moe", WIDE | dict(num_hidden_layers=16), {"kv_bits": 8}),
     "sliding": (
         "gpt_oss",
@@ -103,6 +108,8 @@ def cap_for(folder, options):
 
 
 def main(folder, seed, rounds, options):
+    if not machine.has_gpu():
+        mx.disable_compile()  # there it runs a C++ compiler, for seconds, on each new function
     options = {"dtype": "float32", "threads": 1} | json.loads(options)
     cap = cap_for(folder, options)
     peaks = []
