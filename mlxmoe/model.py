@@ -70,7 +70,8 @@ class Model:
         tuning, wrap = (None, partial(ExpertParallel, peers)) if peers else (Tuning(source, options, backend), None)
         load_plan = plan_load(checkpoint, backend, options, report, tuning, may_record=not watch)
         size = options.disk_cache
-        disk = DiskCache(identity(checkpoint, backend, options), size, tell) if size else None
+        library_paths = [path for fallback in load_plan.profile.fallbacks for path in fallback.paths]
+        disk = DiskCache(identity(checkpoint, backend, options, library_paths), size, tell) if size else None
         self._runner = ModelRunner(LoadedModel(checkpoint, load_plan, report, wrap, watch), disk)
         opened.callback(self._runner.close)
         if peers:

@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("experts", experts if found.experts else "none"),
         *(("encoding", f"{name}: {format_size(size)}") for name, size in found.encodings.items()),
         ("back end", found.backend),
+        *(("slower code for", part) for part in found.fallbacks),
         ("shared weights", format_size(found.shared_bytes)),
         ("key/value cache", f"{format_size(found.kv_bytes_per_token)} a token"),
         ("memory plan", found.plan),

@@ -1,6 +1,6 @@
 """What must be the same for a prefix on disk to be used: its scope, and all besides the tokens that shapes it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from mlxmoe.options import LoadOptions
 SHAPING_OPTIONS = ("bits", "expert_bits", "dtype", "kv_bits", "head_density", "neuron_density")
 
 
-def identity(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> object:
+def identity(checkpoint: Checkpoint, backend: str, options: LoadOptions, library_paths: Sequence[str] = ()) -> object:
+    """`library_paths` are those of a recorded model's modules that keep the library's caches."""
     routers = Path(options.routers).expanduser().glob("*") if options.routers else ()
     return {
         "scope": options.cache_scope,
@@ -19,7 +20,7 @@ def identity(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> obje
         "config": checkpoint.config,
         "routers": _stamps(routers),
         "options": [getattr(options, name) for name in SHAPING_OPTIONS],
-        "arithmetic": [backend, machine.has_gpu(), machine.chip()],
+        "arithmetic": [backend, machine.has_gpu(), machine.chip(), *library_paths],
         "versions": list(map(_version, ("mlxmoe", "mlx", "mlx-lm", "mlx-vlm"))),
     }
 

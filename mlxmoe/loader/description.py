@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.nn as nn
@@ -48,6 +48,7 @@ class Description:
     context_limit: int
     plan: str  # in words
     copy_bytes: int = 0  # of disk space, for the converted copy that loading needs
+    fallbacks: list[str] = field(default_factory=list)  # the parts that run as the library's slower code, and why
 
 
 def check_fits(source: Source, options: LoadOptions, stored: Checkpoint) -> None:
@@ -116,6 +117,7 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
         context_limit=context,
         plan=summary,
         copy_bytes=copy_size(stored, conversion) if conversion else 0,
+        fallbacks=profile.describe_fallbacks(),
     )
 
 

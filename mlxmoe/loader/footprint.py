@@ -1,6 +1,7 @@
 """Works out what a model will need, from shapes alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from mlxmoe.architectures.rope import length_switch
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
 from mlxmoe.decoders.expert_layer import ExpertLayer
+from mlxmoe.decoders.recorded.fallback import Fallback
 from mlxmoe.decoders.recorded.recorder import recorded_sizes
 from mlxmoe.decoders.taps import Ends, find_ends
 from mlxmoe.errors import CheckpointError, OptionError
@@ -61,7 +63,14 @@ class ModelProfile:
     fuses_attention: bool  # on Metal, in every layer
     unbatchable_reason: str | None  # why sequences cannot decode as the rows of one call
     unrecordable_reason: str | None  # why it was not recorded, if that was tried
+    fallbacks: Sequence[Fallback]  # the modules of a recording that run as the library's code
     short_context: int | None  # the longest sequence that has LongRoPE's short factors
+
+    def describe_fallbacks(self) -> list[str]:
+        """The parts of the model that run as the library's code, each with the reason."""
+        if self.unrecordable_reason:
+            return [f"all but its matrices, because {self.unrecordable_reason}"]
+        return list(map(str, self.fallbacks))
 
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
@@ -75,8 +84,9 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     model.set_dtype(mlx_type(activation_type(checkpoint, backend, options.dtype)))
     recorded = unrecordable_reason = None
     if may_record and backend == "native":
+        may_fall_back = options.routers is None  # a recording skips heads only in its own attention
         try:
-            recorded = recorded_sizes(model, list(checkpoint.expert_layers))
+            recorded = recorded_sizes(model, list(checkpoint.expert_layers), may_fall_back)
         except Unrecordable as reason:
             unrecordable_reason = str(reason)
     experts_per_token: dict[str, int] = {}
@@ -100,8 +110,9 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
     decoded = windows = window_bytes = 0
     per_token = []  # of each layer whose cache grows
     fixed = 4 * recorded.state if recorded else 0
-    narrowing = 2 if recorded and not options.dtype else 1  # its cache has 16 bits, though its activations have 32
-    for cache in leaves(caches):
+    for number, cache in enumerate(leaves(caches)):
+        is_recorded = recorded is not None and number not in recorded.library_leaves
+        narrowing = 2 if is_recorded and not options.dtype else 1  # it has 16 bits, though activations have 32
         keys = getattr(cache, "keys", None)
         if isinstance(cache, QuantizedCache):
             per_token.append(cache.nbytes // (1 if keys is None else keys[0].shape[2]))
@@ -109,7 +120,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
             continue
         per_position = cache.nbytes // (1 if keys is None else keys.shape[2]) // narrowing
         if isinstance(cache, ArraysCache):
-            fixed += 0 if recorded else cache.nbytes
+            fixed += 0 if is_recorded else cache.nbytes
         elif isinstance(cache, RotatingKVCache):
             window_bytes += per_position * (cache.max_size + CHUNK)
             windows += per_position
@@ -133,6 +144,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         fuses_attention=fuses_attention,
         unbatchable_reason=None if width else unsupported_reason(model, caches),
         unrecordable_reason=unrecordable_reason,
+        fallbacks=recorded.fallbacks if recorded else (),
         short_context=switch.original_context if switch else None,
     )
 

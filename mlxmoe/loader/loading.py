@@ -20,6 +20,7 @@ from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
+from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import attend_by_sequence
 from mlxmoe.kv.quantized import quantized
@@ -128,6 +129,8 @@ class LoadedModel:
         if load_plan.sparsity:
             load_plan.sparsity.check_weights(model)
             report(Progress("warning", load_plan.sparsity.summary))
+        for fallback in profile.fallbacks:
+            report(Progress("note", f"The library's slower code runs for {fallback}."))
         if profile.recorded_width:
             return self._record(model, checkpoint, load_plan)
         if reason := profile.unrecordable_reason:
@@ -153,8 +156,19 @@ class LoadedModel:
 
         ends = load_plan.profile.ends
         sparsity = load_plan.sparsity
-        recorder = partial(record, model, list(checkpoint.expert_layers), self.options.kv_bits, sparsity, False, ends)
-        taps = Taps(model, ends)
+        adapted = self.backend.adapt(model)
+        recorder = partial(
+            record,
+            model,
+            list(checkpoint.expert_layers),
+            self.options.kv_bits,
+            sparsity,
+            ends=ends,
+            adapted=adapted,
+            fallbacks=None if sparsity else load_plan.profile.fallbacks,
+            dtype=mlx_type(activation_type(checkpoint, load_plan.backend, self.options.dtype)),
+        )
+        taps = Taps(adapted, ends)
         dtype = self.options.dtype
         return RecordedDecoder(recorder, model, taps, self.backend, self.experts, dtype, self.context, sparsity)
 

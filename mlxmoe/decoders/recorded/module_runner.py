@@ -55,6 +55,7 @@ class ModuleRunner:
                 if row % SETTLE_EVERY == 0:
                     self._context.check()
                     mx.eval(arrays_of([self._leaves[sequence][number] for number in module.leaves]))
+                    mx.clear_cache()  # arrays that grow with the context leave ever larger buffers there
 
     def _run_token(self, module: RunModule, sequence: int, index: int, row: int, arrays: list[mx.array]) -> Any:
         cache = self._caches[sequence]
