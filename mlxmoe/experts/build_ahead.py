@@ -23,6 +23,7 @@ import numpy as np
 from mlxmoe.errors import ComputeError
 from mlxmoe.experts.activity import by_token
 from mlxmoe.experts.cache import NONE, ExpertCache
+from mlxmoe.experts.prediction import Guess, likely_experts
 from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.kernels.interface import ExpertKernel
 
@@ -43,7 +44,7 @@ def settle() -> None:
 class _OpenLayer:
     number: int
     experts: mx.array  # [..., k]
-    guess: mx.array | None  # the next layer's likely experts
+    guess: Guess | None  # the next layer's likely experts
     submitted: list[Any]  # the two above, and all earlier products that may be unfinished
     slots: mx.array  # [..., k], a lazy view of `blank`
     blank: HostArray  # flat
@@ -75,9 +76,7 @@ class BuildAhead:
         finally:
             _building.reset(token)
 
-    def open(
-        self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, guess: mx.array | None
-    ) -> mx.array:
+    def open(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, guess: Guess | None) -> mx.array:
         """The layer's result, as a graph whose slots are blank. The layer before it must have been settled."""
         submitted = [experts, guess, *self._pending]
         mx.async_eval(submitted)  # does nothing if settling the last layer has submitted them
@@ -90,7 +89,7 @@ class BuildAhead:
         self._pending.append(result)
         return result
 
-    def settle(self, *outputs: mx.array | None) -> None:
+    def settle(self, *outputs: Guess | None) -> None:
         """Fill in the slots of the open layer, if there is one, and submit its products and `outputs`."""
         layer = self._open
         if layer is None:
@@ -115,8 +114,7 @@ class BuildAhead:
             self._fetch_for(layer)  # which only keeps the books, and reads ahead
 
     def _fetch_for(self, layer: _OpenLayer) -> None:
-        predicted = None if layer.guess is None else by_token(layer.guess)
-        self._fetch(layer.number, by_token(layer.experts), predicted)
+        self._fetch(layer.number, by_token(layer.experts), likely_experts(layer.guess))
 
     def _check_unread(self, layer: _OpenLayer) -> None:
         if _is_lazy(layer.slots):

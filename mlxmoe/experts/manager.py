@@ -16,7 +16,7 @@ from mlxmoe.experts.layers import expert_matrices
 from mlxmoe.experts.mapped import MappedStore
 from mlxmoe.experts.policy import Usage
 from mlxmoe.experts.pool import make_pools
-from mlxmoe.experts.prediction import Predictor
+from mlxmoe.experts.prediction import Guess, Predictor
 from mlxmoe.experts.reader import Reader
 from mlxmoe.experts.streamed import StreamedStore
 from mlxmoe.formats.checkpoint import Checkpoint
@@ -191,8 +191,8 @@ class ExpertManager:
                 self.memory.heed_pressure(x)
         return self.store.run(layer, self.kernels[layer], x, experts, partial(self._predict, layer, x))
 
-    def _predict(self, layer: int, x: mx.array) -> mx.array | None:
-        return self.predictor.after(layer, x) if self.store.wants_prediction(layer) else None
+    def _predict(self, layer: int, x: mx.array) -> Guess | None:
+        return self.predictor.guess(layer, x) if self.store.wants_prediction(layer) else None
 
     def wants_prediction(self, layer: int) -> bool:
         return self.store.wants_prediction(layer)

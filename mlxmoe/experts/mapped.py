@@ -8,13 +8,14 @@ import mlx.core as mx
 from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing, by_token
 from mlxmoe.experts.layers import Layer, by_product, joined_shape
 from mlxmoe.experts.policy import Usage
+from mlxmoe.experts.prediction import Guess
 from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.files import Files, can_share
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor
 from mlxmoe.kernels.dtypes import HostArray, to_host
 from mlxmoe.kernels.interface import ExpertKernel, Weights
 
-Predict = Callable[[], mx.array | HostArray | None]  # the next layer's likely experts, [..., k], if they are wanted
+Predict = Callable[[], Guess | None]  # the next layer's likely experts, if they are wanted
 
 
 class MappedWeights:

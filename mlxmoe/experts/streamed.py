@@ -13,6 +13,7 @@ from mlxmoe.experts.keep_awake import KeepAwake
 from mlxmoe.experts.mapped import Predict
 from mlxmoe.experts.policy import ExpertId, Usage
 from mlxmoe.experts.pool import Pool
+from mlxmoe.experts.prediction import Guess, likely_experts
 from mlxmoe.experts.prefetch import Prefetcher
 from mlxmoe.experts.read_requests import Load, Priority
 from mlxmoe.kernels.dtypes import HostArray
@@ -230,16 +231,15 @@ class StreamedStore:
         return result
 
     def _run_in_waves(
-        self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, guess: mx.array | None
+        self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, guess: Guess | None
     ) -> mx.array:
         """Wait for the layer's choices, and then multiply its experts as they arrive."""
         mx.eval(experts, guess, self._pending)  # the layer's one wait
         self._pending.clear()
         chosen = by_token(experts)
-        predicted = None if guess is None else by_token(guess)
         results = []
         places = []
-        for slots in self.waves(layer, chosen, predicted):
+        for slots in self.waves(layer, chosen, likely_experts(guess)):
             rows = np.flatnonzero(slots != NONE)
             if len(rows) == chosen.size:
                 return self._submitted(kernel(x, experts, slots))
