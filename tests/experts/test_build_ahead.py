@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections import Counter
-from contextlib import contextmanager
 from functools import cache as remembered
 from itertools import product
 
@@ -15,19 +14,17 @@ import pytest
 from mlx_lm.models import olmoe as mlx_lm_olmoe
 
 import mlxmoe
-from mlxmoe.engine.runner import Batch
 from mlxmoe.experts.build_ahead import BuildAhead
 from mlxmoe.experts.pool import _Slots
 from mlxmoe.kernels.interface import Interrupted
 from tests.support import tiny
+from tests.support.decode_steps import decode, gpu, step
 from tests.support.device import watching
 from tests.support.families import EXPERTS
 from tests.support.running import refuses, smallest_cache, until
 
 LAYERS = 4
 CHOSEN = 2  # experts of a token
-# Sequences, and tokens for each. The large batch has enough rows to be sorted.
-WORK = {"reply": (1, 1), "batch": (3, 1), "large batch": (32, 1), "draft": (1, 3)}
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +58,6 @@ def opened(monkeypatch):
     return layers
 
 
-@contextmanager
-def gpu(speed):
-    """A fast GPU reads its inputs as they are submitted. A slow one reads them only when it is waited for."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mx, "async_eval", mx.eval if speed == "fast" else lambda *arrays: None)
-        yield
-
-
 @remembered
 def expert_bytes(folder):
     return smallest_cache(folder, backend="mlx")
@@ -79,18 +68,6 @@ def load(folder, slots=None, **options):
     if slots:
         options |= {"experts": "streamed", "cache": slots * expert_bytes(folder)}
     return mlxmoe.load(folder, **options)
-
-
-def step(model, caches, tokens, stop_on=()):
-    batch = Batch(caches, tokens, wants_logits=True, stop_on=stop_on, is_draft=len(tokens[0]) > 1)
-    return model._thread.call(lambda: np.array(model._runner.forward(batch).logits))
-
-
-def decode(model, work, steps=5):
-    sequences, length = WORK[work]
-    caches = [model.new_cache() for _ in range(sequences)]
-    tokens = np.random.default_rng(0).choice(tiny.IDS, (steps, sequences, length)).tolist()
-    return np.stack([step(model, caches, each) for each in tokens])
 
 
 @remembered
