@@ -4,12 +4,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx_lm.models import gpt_oss
+from mlx_lm.models.cache import KVCache
 
 import mlxmoe
+from mlxmoe.architectures.skeleton import build_skeleton, expert_layers
 from mlxmoe.decoders.recorded.probe import probe
-from mlxmoe.kernels.native import layers
+from mlxmoe.decoders.recorded.recorder import recorded_sizes
 from tests.engine.test_repeating import assert_same, reply
 from tests.engine.test_speculation import guess_from
+from tests.models.test_vlm import CASES
 from tests.support import tiny
 from tests.support.fallbacks import fallbacks_of, force_attention, force_recurrence
 from tests.support.prefixes import forget_all, text
@@ -55,10 +59,25 @@ def test_a_module_that_falls_back_gives_the_same_reply_after_any_passes(tmp_path
         assert_same(found, fresh)
 
 
-def test_a_module_has_its_window_over_a_cache_that_is_longer(tmp_path, monkeypatch):
-    from mlx_lm.models import gpt_oss
-    from mlx_lm.models.cache import KVCache
+@pytest.mark.torch  # it needs only mlx-vlm, which comes with the tests that compare these families' logits
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_of_mlx_vlms_families_only_attention_and_n_grams_fall_back(dtype):
+    found = {}
+    for name, config in CASES.items():
+        model = build_skeleton(config)
+        model.set_dtype(dtype)
+        sizes = recorded_sizes(model, list(expert_layers(model)), may_fall_back=True)
+        found[name] = {path.rpartition(".")[2] for fallback in sizes.fallbacks for path in fallback.paths}
+        assert bool(sizes.state) == (name in ("qwen3.8-flash", "glm5.3-flash"))  # their linear layers are recorded
+    assert found == {
+        "qwen3.8-flash": {"ple", "self_attn"},
+        "deepseek-v4": {"attn"},
+        "glm5.2": {"self_attn"},
+        "glm5.3-flash": {"self_attn"},
+    }
 
+
+def test_a_module_has_its_window_over_a_cache_that_is_longer(tmp_path, monkeypatch):
     force_attention(monkeypatch)
     folder = tiny.write_model(tmp_path, "gpt_oss")
     expected = tiny.reference_logits(folder)
@@ -72,7 +91,7 @@ def test_a_modules_products_are_left_to_the_program(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, "deepseek_v32", index_topk=64)
     reports = []
     with mlxmoe.load(folder, backend="native", dtype="float32", threads=1, on_progress=reports.append) as model:
-        monkeypatch.delattr(layers.Linear, "as_linear")
+        monkeypatch.delattr("mlxmoe.kernels.native.layers.Linear.as_linear")
         tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(folder))
     said = "DeepseekV32Attention (2 of them), because it reads its cache in a way of its own"
     assert sum(said in report.message for report in reports) == 1
