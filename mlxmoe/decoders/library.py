@@ -24,7 +24,7 @@ from mlxmoe.kv.batched import batched, state_shapes
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.chunked import with_late_trimming
 from mlxmoe.kv.recurrent_snapshots import RecurrentSnapshots
-from mlxmoe.memory.footprint import Footprint
+from mlxmoe.memory.budget import MemoryBudget
 from mlxmoe.progress import Progress, Report
 
 
@@ -42,7 +42,7 @@ class LibraryDecoder:
         model: Any,
         ends: Ends | None,
         context: ForwardContext,
-        needs: Footprint,
+        memory: MemoryBudget,
         by_token: bool,
         unbatchable_reason: str | None,
         report: Report,
@@ -52,7 +52,7 @@ class LibraryDecoder:
         self._taps = Taps(model, ends)
         self._snapshots = RecurrentSnapshots(model)
         self._context = context
-        self._needs = needs
+        self._memory = memory
         self._by_token = by_token
         self._unbatchable_reason = unbatchable_reason
         self._report = report
@@ -100,7 +100,7 @@ class LibraryDecoder:
         return self._snapshots.taking([cache for own, cache in pairs if self._layers_take_snapshots(cache, len(own))])
 
     def _layers_take_snapshots(self, cache: Cache, count: int) -> bool:
-        return not self._by_token and self._snapshots.can_take(cache, count)
+        return not (self._by_token or self._memory.pass_needs_pieces) and self._snapshots.can_take(cache, count)
 
     def _parts(self, groups: list[list[int]], tokens: Sequence[Any], caches: Sequence[Cache]) -> list[_Part]:
         parts = []
@@ -123,11 +123,11 @@ class LibraryDecoder:
         if count == 1 or self._by_token or (context.is_decoding and context.must_repeat):
             return range(count + 1)
         cuts = {0, count}
-        if cache.must_repeat:
+        if cache.must_repeat or self._memory.pass_needs_pieces:
             cut = 0
             while cut < count:
                 cuts.add(cut)
-                cut += self._needs.piece_size(len(cache) + cut)
+                cut += self._memory.plan.needs.piece_size(len(cache) + cut)
         if cache.recording and not self._layers_take_snapshots(cache, count):
             cuts.update(position - len(cache) for position in cache.recording.positions)
         return sorted(cuts)

@@ -108,7 +108,7 @@ class SnapshotRecorder:
         arrays: list[Array] = []
         blob = Blob(flatten(layers, arrays), layout_of(arrays))
         # NumPy has no bfloat16. Viewing all such arrays first makes one wait for the device, and not one for each.
-        arrays = [each.view(mx.uint16) if _is_bfloat16(each) else each for each in arrays]  # type: ignore[arg-type]
+        arrays = list(map(_for_numpy, arrays))
         mx.eval(arrays)
         views = list(map(np.asarray, arrays))
         # MLX never writes over an array that is still held, so those can be copied while the device goes on.
@@ -128,8 +128,8 @@ class SnapshotRecorder:
         return _copy_of(layer)  # at the end of the pass, or of a layer that is never written
 
 
-def _is_bfloat16(array: Array) -> bool:
-    return isinstance(array, mx.array) and array.dtype == mx.bfloat16
+def _for_numpy(array: Array) -> Array:
+    return array.view(mx.uint16) if isinstance(array, mx.array) and array.dtype == mx.bfloat16 else array
 
 
 def _attributes_of(layer: Any) -> dict[str, Any]:

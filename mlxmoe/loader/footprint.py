@@ -14,6 +14,7 @@ from mlxmoe import machine
 from mlxmoe.architectures.rope import length_switch
 from mlxmoe.architectures.skeleton import build_skeleton
 from mlxmoe.architectures.tree import find, put
+from mlxmoe.decoders.attention_slices import LIVE_SCORES, can_slice_all
 from mlxmoe.decoders.expert_layer import ExpertLayer
 from mlxmoe.decoders.recorded.fallback import Fallback
 from mlxmoe.decoders.recorded.recorder import recorded_sizes
@@ -26,7 +27,8 @@ from mlxmoe.formats.config import first_count, trained_context
 from mlxmoe.formats.direct_io import LONGEST_READ
 from mlxmoe.kernels.dtypes import itemsize, mlx_type
 from mlxmoe.kernels.encodings import Encoding
-from mlxmoe.kernels.mlx_backend import GATHER_BYTES
+from mlxmoe.kernels.metal.blocks import buffer_bytes
+from mlxmoe.kernels.mlx_backend import GATHER_BYTES, MOST_FLOPS
 from mlxmoe.kernels.recording.steps import Unrecordable
 from mlxmoe.kv.batched import unsupported_reason
 from mlxmoe.kv.cache import SNAPSHOTS, leaves
@@ -38,12 +40,12 @@ from mlxmoe.options import LoadOptions
 from mlxmoe.patches import calls_attention
 
 LIVE_ACTIVATIONS = 8  # about how many arrays of a layer's widest size exist at once
-LIVE_SCORES = 4  # arrays of attention scores: two in each of the two layers that a prefill has under way
 # For each word of the vocabulary:
 LOGIT_BYTES = 24  # a sequence's logits, and its sampler's rows
 GRAMMAR_BYTES = 300  # the tables that the first constrained request builds
 FUSED_HEADS = (64, 72, 80, 96, 128)  # channels; the sizes for which Metal's prefill attention holds no scores
 PIECE_SCORES_SHARE, MOST_PIECE_SCORES = 1 / 2, 2 << 30  # of the shared weights, and in bytes
+LEAST_SLICE_SCORES = 8 << 20  # bytes; with less, a small model would spend its time on submitting slices
 FREED_BUFFERS = (16 << 20, 512 << 20)  # the least and most bytes of them that MLX keeps
 
 
@@ -61,6 +63,7 @@ class ModelProfile:
     recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
+    slices_attention: bool  # whether all the scores are made where a prefill can slice them
     unbatchable_reason: str | None  # why sequences cannot decode as the rows of one call
     unrecordable_reason: str | None  # why it was not recorded, if that was tried
     fallbacks: Sequence[Fallback]  # the modules of a recording that run as the library's code
@@ -105,6 +108,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
             f"The config of {checkpoint.location} describes a model that cannot run: {error}"
         ) from error
     fuses_attention = _fuses_attention(model, caches)
+    slices_attention = can_slice_all(model, caches) and not first_count(checkpoint.config, "kv_lora_rank")
     if options.kv_bits:
         caches = _tried_quantized(model, options.kv_bits)
     decoded = windows = window_bytes = 0
@@ -142,6 +146,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         recorded_width=width,
         window_per_token=windows,
         fuses_attention=fuses_attention,
+        slices_attention=slices_attention,
         unbatchable_reason=None if width else unsupported_reason(model, caches),
         unrecordable_reason=unrecordable_reason,
         fallbacks=recorded.fallbacks if recorded else (),
@@ -202,7 +207,7 @@ def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: 
     if backend != "mlx":
         return needs
     needs = _with_mlx_attention(needs, checkpoint, profile, itemsize(activations))
-    return _on_mlx(needs, checkpoint, layers, activations)
+    return _on_mlx(needs, checkpoint, layers, activations, profile.vocabulary)
 
 
 def _with_sequences(needs: Footprint, profile: ModelProfile) -> Footprint:
@@ -237,6 +242,9 @@ def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, profile: Model
     latent = sum(first_count(config, key) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
     score_bytes = 0 if needs.on_gpu and profile.fuses_attention else LIVE_SCORES * heads * size
     piece_scores = min(int(needs.shared * PIECE_SCORES_SHARE), MOST_PIECE_SCORES) if score_bytes else 0
+    if score_bytes and profile.slices_attention:
+        slice_scores = max(piece_scores, LEAST_SLICE_SCORES)
+        return replace(needs, working=needs.working + slice_scores, slice_scores=slice_scores)
     return replace(
         needs,
         working=needs.working + piece_scores,
@@ -246,28 +254,39 @@ def _with_mlx_attention(needs: Footprint, checkpoint: Checkpoint, profile: Model
     )
 
 
-def _on_mlx(needs: Footprint, checkpoint: Checkpoint, layers: list[Layer], activations: str) -> Footprint:
+def _on_mlx(
+    needs: Footprint, checkpoint: Checkpoint, layers: list[Layer], activations: str, vocabulary: int
+) -> Footprint:
     """With what MLX's other operations hold besides."""
     config, size, (least, most) = checkpoint.config, itemsize(activations), FREED_BUFFERS
-    casts_all = activations != checkpoint.dtype or not needs.on_gpu
 
     def is_cast(encoding: Encoding) -> bool:  # our own kernels take blocks as they are, with any activations
-        return not encoding.block and (casts_all or (not encoding.is_quantized and encoding.dtype != activations))
+        return not encoding.block and (not needs.on_gpu or is_cast_at_each_use(encoding, activations))
 
-    cast_bytes = (sum(matrix.nbytes for matrix in layer if is_cast(matrix.encoding)) for layer in layers)
-    casts = 3 * max(cast_bytes, default=0)  # gathered and cast
-    gathered = 0 if casts_all else max(map(_gathered_bytes, layers), default=0)
+    cast_bytes = max((sum(each.nbytes for each in layer if is_cast(each.encoding)) for layer in layers), default=0)
+    casts = 3 * cast_bytes  # gathered and cast
+    gathered = 0 if cast_bytes else max(map(_gathered_bytes, layers), default=0)
+    blocks = [matrix for matrix in checkpoint.matrices.values() if matrix.encoding.block and matrix.role != "table"]
+    decoded = 2 * max((buffer_bytes(matrix.shape, size) for matrix in blocks), default=0)  # two are under way
+    dense = [matrix for matrix in checkpoint.matrices.values() if matrix.role == "shared"]
+    largest = max((matrix.parameters for matrix in dense if matrix.shape[0] != vocabulary), default=1)
     # float32 takes twice what the estimate allows for a GPU's two layers under way, and so does a Mamba layer's scan.
     doubles = needs.on_gpu and (size == 4 or first_count(config, "mamba_d_state", "ssm_state_size"))
     more = needs.working_per_token if doubles else 0
     return replace(
         needs,
-        working=needs.working + casts + CHUNK * more,
+        working=needs.working + casts + decoded + CHUNK * more,
+        longest_in_time=MOST_FLOPS // (2 * largest),
         working_per_token=needs.working_per_token + more,
         freed_buffers=min(most, max(least, CHUNK * needs.working_per_token)),
         gathered=gathered,
         read_buffer=min(LONGEST_READ, needs.experts // 128),  # a small model's reads fill little of one
     )
+
+
+def is_cast_at_each_use(encoding: Encoding, activations: str) -> bool:
+    """Whether MLX multiplies experts in this encoding only after casting their floats to the activations' type."""
+    return encoding.kind in ("plain", "affine") and encoding.dtype != activations
 
 
 def _gathered_bytes(layer: Layer) -> int:

@@ -10,12 +10,14 @@ from typing import Any
 import mlx.core as mx
 
 from mlxmoe.architectures.rope import length_switch
+from mlxmoe.decoders.attention_slices import slice_attention
 from mlxmoe.decoders.compiled import CompiledBlocks
 from mlxmoe.decoders.interface import Decoder
 from mlxmoe.decoders.library import LibraryDecoder
 from mlxmoe.decoders.long_rope import LongRopeDecoder
 from mlxmoe.decoders.recorded.recorder import record
 from mlxmoe.decoders.taps import Taps
+from mlxmoe.experts.layers import expert_matrices, with_float16_scales
 from mlxmoe.experts.manager import ExpertManager, Experts
 from mlxmoe.formats.checkpoint import Checkpoint
 from mlxmoe.formats.files import Files
@@ -25,7 +27,7 @@ from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import attend_by_sequence
 from mlxmoe.kv.quantized import quantized
 from mlxmoe.loader.build import build_model
-from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, measure
+from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, is_cast_at_each_use, measure
 from mlxmoe.loader.tuning import Choices, Tuning
 from mlxmoe.memory.budget import MemoryBudget
 from mlxmoe.memory.footprint import Footprint
@@ -57,6 +59,7 @@ def plan_load(
     may_record: bool = True,
     experts_only: bool = False,
 ) -> LoadPlan:
+    checkpoint = _as_loaded(checkpoint, backend, options)
     sparsity = None if experts_only else plan_sparsity(checkpoint, backend, options)
     profile = examine(checkpoint, backend, options, may_record and not experts_only)
     if experts_only:
@@ -65,8 +68,15 @@ def plan_load(
     if sparsity:
         needs = replace(needs, shared=needs.shared + sparsity.nbytes)
     tuned = tuning.choices(options, needs, report) if tuning else {}
-    casts_weights = activation_type(checkpoint, backend, options.dtype) != checkpoint.dtype
+    activations = activation_type(checkpoint, backend, options.dtype)
+    experts = [matrix for layer in expert_matrices(checkpoint) for matrix in layer]
+    casts_weights = any(is_cast_at_each_use(matrix.encoding, activations) for matrix in experts)
     return LoadPlan(backend, replace(options, **tuned), tuned, profile, needs, sparsity, casts_weights)
+
+
+def _as_loaded(checkpoint: Checkpoint, backend: str, options: LoadOptions) -> Checkpoint:
+    """The checkpoint, with the encodings that its matrices will have in memory."""
+    return with_float16_scales(checkpoint) if backend == "mlx" and options.dtype == "float16" else checkpoint
 
 
 class LoadedModel:
@@ -83,6 +93,7 @@ class LoadedModel:
         watch: Watch | None = None,
     ) -> None:
         """The layers reach their experts through `wrap`'s result. `watch` is given the layers, to record them."""
+        checkpoint = _as_loaded(checkpoint, load_plan.backend, load_plan.options)
         self.load_plan, self.options, self.context = (
             replace(load_plan, sparsity=None),
             load_plan.options,
@@ -136,6 +147,8 @@ class LoadedModel:
         if reason := profile.unrecordable_reason:
             report(Progress("note", f"Only this model's matrices run natively, which is slower, because {reason}."))
         model = backend.adapt(model)
+        if backend.is_lazy:
+            slice_attention(model, self.context, load_plan.needs.slice_scores or None)
         if not profile.unbatchable_reason:
             attend_by_sequence(model)
         if load_plan.sparsity:
@@ -148,7 +161,7 @@ class LoadedModel:
             manager.on_store_change = blocks.forget
         by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
         return LibraryDecoder(
-            model, profile.ends, self.context, load_plan.needs, by_token, profile.unbatchable_reason, report
+            model, profile.ends, self.context, self.memory, by_token, profile.unbatchable_reason, report
         )
 
     def _record(self, model: Any, checkpoint: Checkpoint, load_plan: LoadPlan) -> Decoder:

@@ -48,6 +48,7 @@ class MemoryBudget:
         self.plan = self._resting
 
         self._reserved_bytes = 0  # that the scheduler's sequences are going to need
+        self.pass_needs_pieces = False  # whether the scores of the pass under way would not fit all at once
         self._most_cache_bytes = 0  # that the open caches have ever taken
         self._short_requests = 0  # in a row, that did not need the experts' memory
         self._used_at = time.monotonic()
@@ -181,6 +182,8 @@ class MemoryBudget:
             self._end_loan()
         self._heed_prefix_pressure()
         self._most_cache_bytes = max(self._most_cache_bytes, usage.peak_bytes)
+        self.pass_needs_pieces = not is_decoding and chunks.needs_pieces(self.plan, tokens, longest, usage.peak_bytes)
+        in_pieces = in_pieces or self.pass_needs_pieces
         room = self.prefix_room(usage) - chunks.pass_bytes(self.plan, tokens, longest, in_pieces)
         if self._caches.prefix_bytes > room:
             self._caches.shrink_prefixes(room)

@@ -13,9 +13,11 @@ LONGEST_CHUNK = 4096
 CHUNK_SHARE = 1 / 8  # of a pool's size, for longer chunks: each chunk reads nearly every expert
 
 # On a GPU each chunk is as long as the memory that is free at that moment allows.
-GPU_CHUNKS = (64, 128, 256, *range(CHUNK, 8192 + 1, CHUNK))
+GPU_CHUNKS = range(CHUNK, 8192 + 1, CHUNK)
 LONGEST_MAPPED_CHUNK = 2048  # a longer one gains little, and takes longer to cancel
-PIECES = (256, 128, GPU_CHUNKS[0])  # tokens in each call of the model, in the prefill of a reply that must repeat
+# Tokens in each call of the model, for a reply that must repeat, or a pass whose scores do not fit all at once.
+PIECES = (256, 128, 64)
+MOST_SCORES = 16 << 30  # bytes of unsliced scores; the product that makes them then stays under 1.5 TFLOP
 FREE_SHARE = 1 / 2  # of the room that the key/value caches have not yet taken
 LOAN_SHARE = 1 / 2  # of the pool
 
@@ -41,12 +43,27 @@ def next_chunk(plan: "Plan", position: int, kv_bytes: int, in_pieces: bool = Fal
     free = plan.kv_bytes - kv_bytes
     room = FREE_SHARE * free + (plan.chunk - CHUNK) * needs.working_per_token + plan.lent_bytes
 
+    longest = GPU_CHUNKS[-1] if plan.expert_bytes < needs.experts else LONGEST_MAPPED_CHUNK
+    longest = min(longest, needs.longest_in_time)
+
     def fits(tokens: int) -> bool:
         activations = max(0, tokens - CHUNK) * needs.working_per_token + tokens * needs.kv_per_token
-        is_allowed = tokens <= LONGEST_MAPPED_CHUNK or plan.expert_bytes < needs.experts
-        return is_allowed and activations + needs.attention_bytes(tokens, position + tokens, in_pieces) <= room
+        attention = needs.attention_bytes(tokens, position + tokens, in_pieces)
+        scores = attention - needs.expanded_key_bytes * (position + tokens)
+        return tokens <= longest and scores <= MOST_SCORES and activations + attention <= room
 
-    return max(filter(fits, GPU_CHUNKS), default=GPU_CHUNKS[0])
+    if fitting := list(filter(fits, GPU_CHUNKS)):
+        return max(fitting)
+    # The room to work always has a CHUNK's activations. Scores that do not fit are made a piece at a time.
+    return next_chunk(plan, position, kv_bytes, in_pieces=True) if needs.score_bytes and not in_pieces else CHUNK
+
+
+def needs_pieces(plan: "Plan", tokens: int, position: int, kv_bytes: int) -> bool:
+    """Whether a pass that ends at `position`, with caches of `kv_bytes`, has too many scores to make them at once."""
+    scores = plan.needs.score_bytes * tokens * position
+    if not plan.needs.on_gpu or not scores or tokens <= PIECES[-1]:
+        return False
+    return scores > MOST_SCORES or pass_bytes(plan, tokens, position) > plan.kv_bytes - kv_bytes
 
 
 def with_loan(plan: "Plan", position: int, kv_bytes: int, remaining: int, in_pieces: bool = False) -> "Plan":

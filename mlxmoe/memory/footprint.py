@@ -33,7 +33,9 @@ class Footprint:
     freed_buffers: int = 0  # that MLX may keep, to use again
     gathered: int = 0  # experts that a prefill copies out of a pool
     read_buffer: int = 0  # of each reading thread
-    # What a prefill holds where attention is not one fused kernel: for each query and key, and for each key.
+    longest_in_time: int = GPU_CHUNKS[-1]  # tokens; with more, one dense product would hold a GPU for too long
+    slice_scores: int = 0  # the part of `working` for the scores of attention's slices
+    # What a prefill holds where attention is neither fused nor sliced: for each query and key, and for each key.
     score_bytes: int = 0
     expanded_key_bytes: int = 0
     piece_scores: int = 0  # the most that a piece's scores may take, unless it is the shortest
@@ -50,8 +52,8 @@ class Footprint:
 
     @property
     def scores_per_token(self) -> int:
-        """What attention holds for each token of context, in the shortest chunk."""
-        return self.attention_bytes(GPU_CHUNKS[0] if self.on_gpu else CHUNK, 1)
+        """What attention holds for each token of context, in the shortest piece or chunk."""
+        return self.attention_bytes(PIECES[-1] if self.on_gpu else CHUNK, 1)
 
     @property
     def per_token(self) -> int:

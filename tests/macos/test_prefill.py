@@ -110,8 +110,9 @@ def test_pieces_shrink_with_depth_and_never_cross_a_block():
 
 
 @pytest.mark.parametrize("family", ["olmoe", "llama"])
-def test_two_pieces_are_under_way_at_once(mac, tmp_path, family):
+def test_two_pieces_are_under_way_at_once(mac, tmp_path, monkeypatch, family):
     """Each holds its own scores, and its own copy of a layer's keys."""
+    monkeypatch.setattr("mlxmoe.loader.footprint.can_slice_all", lambda *_: False)  # so that the pieces are short
     with mlxmoe.load(tiny.write_model(tmp_path, family)) as model, watching() as device:
         mlxmoe.generate(model, LONG[:385], max_tokens=1)
     prefill = device.graphs[:12]  # six pieces in two layers
@@ -139,16 +140,21 @@ def test_a_chunk_always_fits_in_the_plan():
         needs = replace(NEEDS, experts=rng.choice([5, 100]) * GB, score_bytes=rng.choice([0, 128, 1024]))
         available = rng.randrange(8 * GB, 64 * GB)
         plan = make_plan(needs, LoadOptions(), Memory(available))
-        position = rng.randrange(plan.context - 64)
-        held = rng.randrange(position, plan.kv_tokens - 63)
+        position = rng.randrange(plan.context - CHUNK)
+        held = rng.randrange(position, plan.kv_tokens - CHUNK + 1)
         plan = chunks.with_loan(
-            plan.rebalanced((held + 64) * needs.per_token), position, held * needs.kv_per_token, plan.context - position
+            plan.rebalanced((held + CHUNK) * needs.per_token),
+            position,
+            held * needs.kv_per_token,
+            plan.context - position,
         )
         sizes.add(chunk := chunks.next_chunk(plan, position, held * needs.kv_per_token))
         fixed = needs.shared + plan.expert_bytes + needs.working + max(0, chunk - CHUNK) * needs.working_per_token
-        scores = needs.score_bytes * chunk * (position + chunk)
+        in_pieces = chunks.needs_pieces(plan, chunk, position + chunk, (held + chunk) * needs.kv_per_token)
+        scores = needs.score_bytes * (64 if in_pieces else chunk) * (position + chunk)
         assert fixed + scores + (held + chunk) * needs.kv_per_token <= 0.9 * available
-    assert {64, 512, 2048, 8192} <= sizes
+    assert {512, 2048, 8192} <= sizes
+    assert min(sizes) == 512
 
 
 @pytest.mark.parametrize(
@@ -156,15 +162,16 @@ def test_a_chunk_always_fits_in_the_plan():
     [
         ("qwen3_moe", dict(head_dim=128), False),
         ("gpt_oss", dict(head_dim=64), False),
-        ("qwen3_next", dict(head_dim=256), True),
-        ("gemma4_text", dict(head_dim=128, global_head_dim=512), True),
-        ("deepseek_v3", {}, True),
-        ("llama", dict(model_type="gemma2", head_dim=64), True),  # which attends by hand
+        ("qwen3_next", dict(head_dim=256), "sliced"),
+        ("gemma4_text", dict(head_dim=128, global_head_dim=512), "sliced"),
+        ("deepseek_v3", {}, "own"),
+        ("llama", dict(model_type="gemma2", head_dim=64), "own"),  # which attends by hand
     ],
 )
 def test_scores_are_counted_where_metal_does_not_fuse_attention(mac, tmp_path, family, changes, holds_scores):
     with mlxmoe.load(tiny.write_model(tmp_path, family, **changes)) as model:
-        assert (model._runner.plan.needs.score_bytes > 0) == holds_scores
+        needs = model._runner.plan.needs
+    assert (needs.score_bytes > 0, needs.slice_scores > 0) == (holds_scores == "own", holds_scores == "sliced")
 
 
 @pytest.mark.parametrize(
