@@ -17,29 +17,39 @@ class ExpertCache:
     def __init__(
         self, layers: Sequence[Layer], pools: list[Pool], reader: Reader, usage: Usage, activity: Activity
     ) -> None:
-        self._layers, self._usage, self._activity = layers, usage, activity
-        self.pools, self.reader = pools, reader
+        self._layers = layers
+        self._usage = usage
+        self._activity = activity
+        self.pools = pools  # by layer; several layers may share one
+        self.reader = reader
         self.slot_of = [[NONE] * layer[0].shape[0] for layer in layers]  # by layer and expert, once it has arrived
-        self.absent = list(map(len, self.slot_of))  # how many of each layer's have not
+        self.absent = list(map(len, self.slot_of))  # by layer: how many experts are not in a slot
         self.loads: list[dict[int, Load]] = [{} for _ in layers]  # by layer and expert
 
     def start(
         self, layer: int, experts: Sequence[int], priority: Priority, now: int, keep: Collection[ExpertId]
     ) -> list[Load]:
         """Begin to read the first of these experts, as many as there are slots for, while layer `now` runs."""
-        pool, loads = self.pools[layer], []
-        for expert, (slot, evicted) in zip(experts, pool.policy.take(len(experts), now, keep), strict=False):
+        pool = self.pools[layer]
+        taken = pool.policy.take(len(experts), now, keep)
+        loads = []
+        for expert, (slot, evicted) in zip(experts, taken, strict=False):
             if evicted:
-                self.slot_of[evicted[0]][evicted[1]], self._activity.states[evicted] = NONE, ON_DISK
-                self.absent[evicted[0]] += 1
-            load = self.loads[layer][expert] = Load(layer, expert, slot, priority)
+                self._note_eviction(*evicted)
+            load = Load(layer, expert, slot, priority)
+            self.loads[layer][expert] = load
             loads.append(load)
         if loads:
             self.reader.submit([(load, pool.pieces(self._layers[layer], load.expert, load.slot)) for load in loads])
         return loads
 
+    def _note_eviction(self, layer: int, expert: int) -> None:
+        self.slot_of[layer][expert] = NONE
+        self.absent[layer] += 1
+        self._activity.states[layer, expert] = ON_DISK
+
     def settle(self) -> None:
-        """Take in what the readers have finished."""
+        """Record the experts whose reads have finished, and free the slots of those that failed."""
         for load in self.reader.take_finished():
             policy = self.pools[load.layer].policy
             del self.loads[load.layer][load.expert]
@@ -55,7 +65,7 @@ class ExpertCache:
         self.settle()
 
     def free_a_slot(self, layer: int, check: Callable[[], None]) -> None:
-        """For when every slot is being read into, by guesses or for a pass that was cancelled."""
+        """Call off or finish the reads into this layer's pool, when guesses or a cancelled pass have all its slots."""
         loads = [load for each in self.loads for load in each.values() if self.pools[load.layer] is self.pools[layer]]
         self.reader.drop(load for load in loads if load.priority is not Priority.DEMANDED)
         self.wait(loads, check)
@@ -64,17 +74,20 @@ class ExpertCache:
         self.wait([load for loads in self.loads for load in loads.values()], check=lambda: None)
 
     def resize(self, share: float) -> None:
-        """To this share of each pool's largest size. The hottest experts stay in memory."""
+        """Resize each pool to a share of its largest size. The hottest experts stay in memory."""
         self.reader.drop(load for loads in self.loads for load in loads.values())
         self.finish_reads()
         for pool in dict.fromkeys(self.pools):
-            if (slots := max(1, int(pool.most * share))) != pool.slots:
-                before, after = pool.policy.held(), pool.resize(slots)
-                for layer, expert in before:
-                    self.slot_of[layer][expert] = after.get((layer, expert), NONE)
-                    if (layer, expert) not in after:
-                        self._activity.states[layer, expert] = ON_DISK
-                        self.absent[layer] += 1
+            slots = max(1, int(pool.most * share))
+            if slots == pool.slots:
+                continue
+            held = pool.policy.held()
+            kept = pool.resize(slots)
+            for layer, expert in held:
+                if (layer, expert) in kept:
+                    self.slot_of[layer][expert] = kept[layer, expert]
+                else:
+                    self._note_eviction(layer, expert)
 
     def replace_reader(self, reader: Reader) -> None:
         self.finish_reads()
@@ -87,7 +100,8 @@ class ExpertCache:
         for layer, expert in self._usage.hottest():
             if not (also_unused or self._usage.rates[layer, expert, -1]):
                 break
-            pool, slots = self.pools[layer], self.slot_of[layer]
+            pool = self.pools[layer]
+            slots = self.slot_of[layer]
             has_room = len(pool.policy.empty) > (0 if pool.holds_all else pool.slots * (1 - WARM_SHARE))
             if has_room and expert < len(slots) and slots[expert] == NONE and expert not in self.loads[layer]:
                 self.start(layer, [expert], Priority.WARMING, layer, ())

@@ -28,12 +28,13 @@ class Usage:
     """How often each expert has lately been wanted."""
 
     def __init__(self, layers: int, width: int) -> None:
-        self.layers, self.width = layers, width
+        self.layers = layers
+        self.width = width  # the most experts that a layer has
         self.rates = np.zeros((layers, width, len(HALF_LIVES)))
         self._gain = 1 - KEPT_A_TOKEN
 
     def record(self, layer: int, chosen: Numbers) -> None:
-        """`chosen` is [tokens, experts of a token]."""
+        """Update a layer's rates with its choices, [tokens, k]."""
         rates = self.rates[layer]
         if len(chosen) == 1:
             rates *= KEPT_A_TOKEN
@@ -43,6 +44,7 @@ class Usage:
             rates += (shares[:, None] - rates) * (1 - KEPT_A_TOKEN ** min(len(chosen), LONGEST_PASS))
 
     def chances(self, layer: int) -> list[float]:
+        """Each of a layer's experts' chance of being wanted by the next token."""
         return self.rates[layer].dot(BLEND).tolist()  # type: ignore[no-any-return]
 
     def hottest(self) -> list[ExpertId]:
@@ -52,7 +54,10 @@ class Usage:
 
 
 class SlotPolicy:
-    """Plain lists, as this runs between layers, where each NumPy call costs as much as a small multiplication."""
+    """Hands out a pool's slots, and chooses which experts to evict.
+
+    It keeps plain lists, as it runs between layers, where each NumPy call costs as much as a small multiplication.
+    """
 
     def __init__(self, slots: int, usage: Usage) -> None:
         self._usage = usage
@@ -61,11 +66,12 @@ class SlotPolicy:
         # By layer: its experts as (tokens until the next use, expert), in order; and the longest of those waits.
         self._ranked: list[list[tuple[float, int]]] = [[] for _ in self._held]
         self._longest = [NEVER] * usage.layers
-        self._stale: set[int] = set()
+        self._stale: set[int] = set()  # layers that must be ranked again
+        # A slice of this gives each layer's wait for its next turn, in tokens.
         self._turns = [(1 + n % usage.layers) / usage.layers for n in range(2 * usage.layers)]
 
     def hold(self, layer: int, expert: int, slot: int) -> None:
-        """The expert has arrived in a slot that `take` gave, and may be evicted from now on."""
+        """Note that an expert has arrived in a slot that `take` gave. It may be evicted from now on."""
         self._held[layer][expert] = slot
         self._stale.add(layer)
 
@@ -78,7 +84,7 @@ class SlotPolicy:
     def take(self, count: int, now: int, keep: Collection[ExpertId]) -> list[tuple[int, ExpertId | None]]:
         """Up to `count` slots to fill while layer `now` runs, each with the expert that it held, if any.
 
-        Those in `keep` stay.
+        The experts in `keep` are never evicted.
         """
         taken: list[tuple[int, ExpertId | None]] = [(self.empty.pop(), None) for _ in self.empty[:count]]
         if len(taken) == count:
@@ -90,7 +96,8 @@ class SlotPolicy:
         while len(taken) < count:
             waits = list(map(add, self._longest, until_turn))
             layer = waits.index(max(waits))
-            if not (ranked := self._ranked[layer]):
+            ranked = self._ranked[layer]
+            if not ranked:
                 break
             expert = ranked.pop()[1]
             self._longest[layer] = ranked[-1][0] if ranked else NEVER
@@ -102,5 +109,6 @@ class SlotPolicy:
 
     def _rank(self, layer: int) -> None:
         chances = self._usage.chances(layer)
-        ranked = self._ranked[layer] = sorted([(1 / (chances[e] + LEAST_CHANCE), e) for e in self._held[layer]])
+        ranked = sorted([(1 / (chances[expert] + LEAST_CHANCE), expert) for expert in self._held[layer]])
+        self._ranked[layer] = ranked
         self._longest[layer] = ranked[-1][0] if ranked else NEVER

@@ -29,9 +29,12 @@ class _Slots:
     array: mx.array
 
     def __init__(self, dtype: str, shape: Shape, most: int, block: int, is_dense: bool) -> None:
-        """It has no slots until it is resized, to at most `most`."""
-        self._dtype, self._type, self._shape = dtype, numpy_type(dtype), shape
-        self._block, self._is_dense = block, is_dense
+        """There are no slots until `resize` makes them, up to `most`."""
+        self._dtype = dtype
+        self._type = numpy_type(dtype)
+        self._shape = shape
+        self._block = block
+        self._is_dense = is_dense
         size = itemsize(dtype) * math.prod(shape)
         self._bytes: HostArray = np.empty((0, size if is_dense else _padded(size, block)), np.uint8)
         if not is_dense:
@@ -41,11 +44,13 @@ class _Slots:
         self.starts: list[int] = []
 
     def move(self, source: int, target: int) -> None:
-        self._bytes[target], self.starts[target] = self._bytes[source], self.starts[source]
+        self._bytes[target] = self._bytes[source]
+        self.starts[target] = self.starts[source]
 
     def resize(self, count: int) -> None:
-        """The first slots keep what they hold."""
-        old, width = self._bytes, self._bytes.shape[1]
+        """Change the number of slots. The first ones keep what they hold."""
+        old = self._bytes
+        width = old.shape[1]
         if self._is_dense:  # what Metal's kernels take uncopied
             self.array, view = allocate((count, *self._shape), self._dtype)
             self._bytes = view.reshape(count, -1).view(np.uint8)
@@ -63,7 +68,10 @@ class _Slots:
         return np.ndarray(self._shape, self._type, self._bytes[slot], self.starts[slot])
 
     def pieces(self, region: Region | HostArray, slot: int) -> list[Piece]:
-        """A tensor that is in memory needs none. One that is short leaves the rest of its slot as it was."""
+        """The reads that put a tensor in a slot.
+
+        A tensor that is in memory is copied at once. One that is short leaves the rest of its slot as it was.
+        """
         self.starts[slot] = 0
         if not isinstance(region, Region):
             self[slot][...] = region
@@ -86,10 +94,12 @@ class _Slots:
         ]
 
     def _through_a_buffer(self, region: Region, slot: int) -> list[Piece]:
-        """A dense slot has no room for the rest of the blocks at its ends."""
-        room, pieces = self._bytes[slot, : region.end - region.offset], []
+        """Reads that go through a buffer, as a dense slot has no room for the rest of the blocks at its ends."""
+        room = self._bytes[slot, : region.end - region.offset]
+        pieces = []
         for at in range(0, len(room), LONGEST_READ):
-            into, start = room[at : at + LONGEST_READ], region.offset + at
+            into = room[at : at + LONGEST_READ]
+            start = region.offset + at
             layout = Region(region.path, start, "uint8", into.shape, into.strides)
             pieces.append(Piece(region.path, start, start + len(into), into, layout))
         return pieces
@@ -99,7 +109,9 @@ class SlotWeights:
     """One product's share of every slot: a projection, or gate and up with their rows joined."""
 
     def __init__(self, like: Sequence[Matrix], slots: int, parts: Mapping[str, _Slots], is_dense: bool) -> None:
-        self.encoding, self.shape, self._parts = like[0].encoding, (slots, *joined_shape(like)[1:]), parts
+        self.encoding = like[0].encoding
+        self.shape = (slots, *joined_shape(like)[1:])
+        self._parts = parts
         self._on_move: Callable[[int, Mapping[str, HostArray]], None] | None = None
         shapes = self.encoding.parts(self.shape) if is_dense else {}
         self._arrays = {name: self._parts[name].array.reshape(shape) for name, (_, shape) in shapes.items()}
@@ -115,7 +127,8 @@ class SlotWeights:
         self._on_move = on_move
 
     def pieces(self, matrices: Sequence[Matrix], expert: int, slot: int) -> list[Piece]:
-        pieces, has_moved = [], "format" in self._parts  # with another format, it is another matrix
+        pieces = []
+        has_moved = "format" in self._parts  # with another format, it is another matrix
         for place, matrix in enumerate(matrices, slot * len(matrices)):
             for name, part in self._parts.items():
                 start = part.starts[place]
@@ -128,10 +141,16 @@ class SlotWeights:
 
 
 class Pool:
+    """The slots that some layers share."""
+
     def __init__(self, layers: Sequence[Layer], most: int, usage: Usage, block: int, is_dense: bool) -> None:
-        """It has no slots until it is resized, to at most `most`."""
-        self.most, self.expert_size, self._experts = most, expert_size(layers[0]), _expert_count(layers)
-        self._usage, self._is_dense, self._products = usage, is_dense, by_product(layers[0], is_dense)
+        """There are no slots until `resize` makes them, up to `most`."""
+        self.most = most
+        self.expert_size = expert_size(layers[0])
+        self._experts = _expert_count(layers)
+        self._usage = usage
+        self._is_dense = is_dense
+        self._products = by_product(layers[0], is_dense)
         self._parts = [
             {
                 name: _Slots(dtype, shape[1:], most * len(like), block, is_dense)
@@ -139,7 +158,8 @@ class Pool:
             }
             for like in self._products
         ]
-        self.slots, self.policy = 0, SlotPolicy(0, usage)
+        self.slots = 0
+        self.policy = SlotPolicy(0, usage)
         self.projections: list[SlotWeights] = []
 
     @property
@@ -147,7 +167,10 @@ class Pool:
         return self.slots == self._experts
 
     def resize(self, slots: int) -> dict[ExpertId, int]:
-        """Returns the slots of the experts that stay, the hottest. No read or kernel may be using the pool."""
+        """Change the number of slots, keeping the hottest experts, and return their new slots.
+
+        No read or kernel may be using the pool.
+        """
         held = self.policy.held()
         kept = {expert: held[expert] for expert in self._usage.hottest() if expert in held}
         kept = dict(islice(kept.items(), slots))
@@ -161,7 +184,8 @@ class Pool:
                 part.resize(slots * len(like))
             self.projections.append(SlotWeights(like, slots, parts, self._is_dense))
         kept = {expert: moves.get(slot, slot) for expert, slot in kept.items()}
-        self.slots, self.policy = slots, SlotPolicy(slots, self._usage)
+        self.slots = slots
+        self.policy = SlotPolicy(slots, self._usage)
         self.policy.empty = empty
         for expert, slot in kept.items():
             self.policy.hold(*expert, slot)
@@ -174,7 +198,7 @@ class Pool:
 
 
 def kind_of(layer: Layer) -> Hashable:
-    """Layers of one kind can share a pool."""
+    """The encodings and shapes of a layer's experts. Layers that agree in these can share a pool."""
     return tuple((matrix.encoding, matrix.shape[1:]) for matrix in layer)
 
 
@@ -192,7 +216,7 @@ def smallest_budget(layers: Sequence[Layer]) -> int:
 
 
 def _slots_within(layer: Layer, nbytes: int) -> int:
-    """How many a dense pool has if its largest tensor takes this much."""
+    """The slots of a dense pool whose largest tensor takes this many bytes."""
     products = by_product(layer, may_join=True)
     parts = (part for each in products for part in each[0].encoding.parts(joined_shape(each)[1:]).values())
     return max(1, nbytes // max(itemsize(dtype) * math.prod(shape) for dtype, shape in parts))
@@ -210,16 +234,19 @@ def make_pools(
     kinds: dict[Hashable, list[int]] = {}
     for number, layer in enumerate(layers):
         kinds.setdefault(kind_of(layer), []).append(number)
-    least, most = smallest_budget(layers), sum(matrix.nbytes for layer in layers for matrix in layer)
+    least = smallest_budget(layers)
+    most = sum(matrix.nbytes for layer in layers for matrix in layer)
     longest = machine.max_buffer_length() or sys.maxsize
     pools: dict[int, Pool] = {}
     for numbers in kinds.values():
-        like, experts = layers[numbers[0]], _expert_count([layers[number] for number in numbers])
+        like = layers[numbers[0]]
+        experts = _expert_count([layers[number] for number in numbers])
         slots = experts
         if largest < most:
             slots = 1 + (experts - 1) * (largest - least) // (most - least)
             slots = max(1, slots * expert_size(like) // expert_size(like, 1 if is_dense else block))
-        aim, limit = (_slots_within(like, size) if is_dense else slots for size in (min(spare, longest), longest))
+        aim = _slots_within(like, min(spare, longest)) if is_dense else slots  # for each pool
+        limit = _slots_within(like, longest) if is_dense else slots
         count = math.ceil(len(numbers) / max(1, aim * len(numbers) // slots))
         for sharing in (numbers[first::count] for first in range(count)):
             members = [layers[number] for number in sharing]

@@ -16,17 +16,19 @@ SAMPLE_EVERY = 13  # layers, while backed off; a prime, so that all get their tu
 class Prefetcher:
     def __init__(self) -> None:
         self._precisions: defaultdict[int, float] = defaultdict(lambda: 1.0)  # by place; they start hopeful
-        self._gain = 1.0
+        self._gain = 1.0  # the misses that a prediction has lately saved, on average
         self._asked = 0
         self._open: dict[int, list[tuple[int, int]]] = {}  # by layer: its absent experts, with their places
 
     def is_worth_predicting(self) -> bool:
+        """Whether to predict for this layer: always while it pays, and otherwise now and then, to find out."""
         self._asked += 1
         return self._gain >= LEAST_GAIN or self._asked % SAMPLE_EVERY == 0
 
     def choose(self, layer: int, predicted: list[int], absent: Collection[int]) -> list[int]:
-        """Which to read of one token's predicted experts."""
-        places = self._open[layer] = [(place, expert) for place, expert in enumerate(predicted) if expert in absent]
+        """The absent experts that are worth reading, among those predicted for one token."""
+        places = [(place, expert) for place, expert in enumerate(predicted) if expert in absent]
+        self._open[layer] = places
         return [expert for place, expert in places if self._precisions[place] >= LEAST_PRECISION]
 
     def score(self, layer: int, wanted: Collection[int]) -> None:
