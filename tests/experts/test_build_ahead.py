@@ -96,6 +96,24 @@ def test_no_size_of_cache_changes_a_bit(deep, opened):
     assert opened
 
 
+@pytest.mark.parametrize("slots", [CHOSEN, 28])
+def test_routing_that_needs_no_earlier_layer_changes_no_bit(deep, monkeypatch, slots):
+    """DeepSeek V4 routes some layers by the token alone, so reading those choices shows nothing of earlier layers."""
+
+    def routed_at_random(block, x):
+        chosen = mx.array(random.permutation(EXPERTS)[:CHOSEN].astype(np.uint32))
+        return block.switch_mlp(x, mx.broadcast_to(chosen, (*x.shape[:-1], CHOSEN))).sum(axis=-2)
+
+    monkeypatch.setattr(mlx_lm_olmoe.OlmoeSparseMoeBlock, "__call__", routed_at_random)
+    random = np.random.default_rng(0)
+    logits = []
+    for placement in ({"experts": "mapped"}, {"slots": slots, "prefetch": False}):
+        with load(deep, **placement) as model, gpu("slow"):
+            random = np.random.default_rng(0)  # after the load, which calls the block too
+            logits.append(decode(model, "reply", steps=25))
+    tiny.assert_same(*logits)
+
+
 def test_a_batch_whose_rows_are_sorted_changes_no_bit(deep, opened):
     with load(deep, experts="mapped") as mapped:
         expected = decode(mapped, "large batch", steps=2)
