@@ -116,14 +116,13 @@ def resolve_for_a_mac(python, *options, macos=OLDEST_MACOS):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
-@pytest.mark.parametrize("extra", [[], ["--extra", "serve"]], ids=["plain", "serve"])
-def test_the_dependencies_have_wheels_for_apple_silicon(python, extra):
-    wheels = resolve_for_a_mac(python, *extra, "--only-binary", ":all:")
+def test_the_dependencies_have_wheels_for_apple_silicon(python):
+    wheels = resolve_for_a_mac(python, "--only-binary", ":all:")
     assert "mlx-metal" in wheels
     assert "mlx-cpu" not in wheels
     assert "uvicorn" in wheels
     # Held to wheels, the resolver falls back on an older release, where a user's would compile the newest.
-    assert resolve_for_a_mac(python, *extra) == wheels
+    assert resolve_for_a_mac(python) == wheels
 
 
 @pytest.mark.toolchain

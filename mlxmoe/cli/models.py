@@ -7,30 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 
 import mlxmoe
-from mlxmoe.cli.rm import mention_kept
 from mlxmoe.sizes import format_size
 
 INDENT = " " * 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--remove", metavar="COPY", help="remove a converted copy without asking; see also `mlxmoe rm`")
+    """This command has none of its own."""
 
 
 def run(arguments: argparse.Namespace) -> int:
     from mlxmoe.hub import removal
 
-    if arguments.remove is not None:
-        plan = removal.plan_copy_removal(arguments.remove)
-        removal.remove(plan)
-        if arguments.json:
-            print(json.dumps({"removed": str(plan.entry.path)}))
-        else:
-            print(f"Removed {plan.entry.path}.", file=sys.stderr)
-        mention_kept(plan.kept)
-        return 0
-    found, disk_cache = mlxmoe.list_models(unusable=True), removal.disk_cache_size()
-    models, unusable = [each for each in found if not each.problem], [each for each in found if each.problem]
+    found = mlxmoe.list_models(unusable=True)
+    models = [each for each in found if not each.problem]
+    unusable = [each for each in found if each.problem]
+    disk_cache = removal.disk_cache_size()
     if arguments.json:
         lists = {"models": list(map(asdict, models)), "unusable": list(map(asdict, unusable))}
         print(json.dumps(lists | {"disk_cache_bytes": disk_cache}))

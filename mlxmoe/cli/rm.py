@@ -46,11 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"Removed {what}, and freed {format_size(size)}.", file=sys.stderr)
     if plan:
-        mention_kept(plan.kept)
+        _mention_kept(plan.kept)
     return 0
 
 
-def mention_kept(files: list[Path]) -> None:
+def _mention_kept(files: list[Path]) -> None:
     for file in files[:MOST_LISTED]:
         print(f"Kept {file}, which is your own.", file=sys.stderr)
     if len(files) > MOST_LISTED:

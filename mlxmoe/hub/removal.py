@@ -46,15 +46,6 @@ def plan_removal(name: str, needs_whole_name: bool) -> Removal:
         raise StorageError(f"Cannot read {error.filename or entry.path}: {error.strerror}.") from None
 
 
-def plan_copy_removal(name: str) -> Removal:
-    """`name` is that of a copy in the cache, its path, or the name of its folder."""
-    copies = [entry for entry in stores.entries() if entry.origin == stores.COPY]
-    entry = _wholly_named(name, copies)
-    if entry is None:
-        raise StorageError(f"{name} is not one of mlxmoe's converted copies. `mlxmoe models` lists them.")
-    return _plan_for_copy(entry)
-
-
 def remove(removal: Removal) -> int:
     """Returns the bytes that it freed. A process that has the model open keeps it until it closes it."""
     entry = removal.entry

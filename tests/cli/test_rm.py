@@ -199,14 +199,13 @@ def test_without_a_question_only_a_whole_name_will_do(run, hub, repository, tmp_
     assert names() == [f"{REPO}:{files[1]}"]
 
 
-@pytest.mark.parametrize("command", [["rm", "--yes"], ["models", "--remove"]])
-def test_only_what_was_converted_goes_from_the_folder_of_copies(run, folder, home, command):
+def test_only_what_was_converted_goes_from_the_folder_of_copies(run, folder, home):
     mlxmoe.load(folder, bits=4).close()
     [copy] = (home / "models").iterdir()
     (copy / "adapters.safetensors").write_text("mine")
     own = files_in(shutil.copytree(folder, home / "models/mine"))
-    assert "mlxmoe did not make it" in run(*command, "mine")[2]
-    assert f"Kept {copy / 'adapters.safetensors'}" in run(*command, "model:4bit")[2]
+    assert "mlxmoe did not make it" in run("rm", "--yes", "mine")[2]
+    assert f"Kept {copy / 'adapters.safetensors'}" in run("rm", "--yes", "model:4bit")[2]
     assert files_in(home / "models") == {copy / "adapters.safetensors"} | own
     assert names() == ["mine"]
 

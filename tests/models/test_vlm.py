@@ -129,7 +129,7 @@ def test_without_the_extra_the_error_gives_the_commands(tmp_path):
         assert repr(FAMILIES[family].config["model_type"]) in line
         assert "`pip install 'mlxmoe[vlm]'`" in line
         assert "`uv tool install --python 3." in line
-        assert "'mlxmoe[serve,vlm] @ file://" in line
+        assert "'mlxmoe[vlm] @ file://" in line
 
 
 @pytest.mark.torch

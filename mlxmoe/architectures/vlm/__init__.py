@@ -45,10 +45,9 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _uv_command() -> str:
-    """uv makes a tool's environment anew, so it has to be told all that is there now, and where mlxmoe came from."""
-    extras = "serve,vlm" if find_spec("prometheus_client") else "vlm"
+    """The command that adds the extra. uv makes a tool's environment anew, so it is told where mlxmoe came from."""
     records = (each.read_text("direct_url.json") for each in metadata.distributions(name="mlxmoe"))
     origin = json.loads(next(filter(None, records), "{}"))
     scheme = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
     place = f" @ {scheme}{origin['url']}" if origin else ""
-    return f"uv tool install --python {sys.version_info.major}.{sys.version_info.minor} 'mlxmoe[{extras}]{place}'"
+    return f"uv tool install --python {sys.version_info.major}.{sys.version_info.minor} 'mlxmoe[vlm]{place}'"

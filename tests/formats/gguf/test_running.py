@@ -270,8 +270,8 @@ def test_convert_info_and_models(original, tmp_path, capsys, monkeypatch):
     assert (models["Ollama"]["name"], models["Ollama"]["size_bytes"]) == ("olmoe:1b", path.stat().st_size)
     assert mlxmoe.generate(models["Ollama"]["source"], "Hi", max_tokens=3) == mlxmoe.generate(path, "Hi", max_tokens=3)
     assert models["mlxmoe"]["size_bytes"] < 0.7 * path.stat().st_size
-    assert main(["models", "--remove", str(tmp_path / "out")]) == 1
-    assert main(["models", "--remove", models["mlxmoe"]["source"]]) == 0
+    assert main(["rm", "--yes", str(tmp_path / "out")]) == 1
+    assert main(["rm", "--yes", models["mlxmoe"]["source"]]) == 0
     assert "mlxmoe" not in listed()
     assert (tmp_path / "out/config.json").exists()
 
