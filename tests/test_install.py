@@ -3,10 +3,12 @@
 import ctypes
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from unittest import mock
 
@@ -123,6 +125,19 @@ def test_the_dependencies_have_wheels_for_apple_silicon(python):
     assert "uvicorn" in wheels
     # Held to wheels, the resolver falls back on an older release, where a user's would compile the newest.
     assert resolve_for_a_mac(python) == wheels
+
+
+def test_the_weekly_run_lifts_every_cap(tmp_path):
+    def capped(folder):
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        requirements = project["dependencies"] + project["optional-dependencies"]["vlm"]
+        return {re.match(r"[\w-]+", each)[0]: "<" in each for each in requirements}
+
+    (command,) = re.findall("run: (perl .*)", (ROOT / ".github/workflows/test.yml").read_text())
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    run("sh", "-c", command, cwd=tmp_path)
+    assert any(capped(ROOT).values())
+    assert capped(tmp_path) == dict.fromkeys(capped(ROOT), False)
 
 
 @pytest.mark.toolchain

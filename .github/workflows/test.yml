@@ -4,6 +4,10 @@ on:
   push:
     branches: [main]
   pull_request:
+  # These two try the newest release of each library, past the caps in pyproject.toml.
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -21,8 +25,14 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - name: Lift the caps on libraries
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: perl -pi -e 's/,<[0-9.]+//' pyproject.toml
       # Tests that need the reference data in ../shared skip here.
       - run: make test
+      - name: List the installed releases
+        if: "!cancelled()"
+        run: .venv/bin/python -m pip freeze
       - run: .venv/bin/mlxmoe doctor
       - run: make test-real
       # A hosted runner's GPU is virtual and shared, so only the ratio to mlx-lm means much.
