@@ -14,12 +14,14 @@ from mlxmoe.errors import ContextError, Error
 if TYPE_CHECKING:
     from mlxmoe.api import astream_generate, batch_generate, describe, generate, load, load_tokenizer, stream_generate
     from mlxmoe.bench.recommendations import Recommendation, recommend
-    from mlxmoe.files import decode_text
+    from mlxmoe.files import decode_text, read_text, write_atomically
     from mlxmoe.hub.library import LocalModel, list_models
     from mlxmoe.kv.labels import forget_prefixes
     from mlxmoe.loader.description import Description
     from mlxmoe.model import Model
+    from mlxmoe.option_info import Option, list_options
     from mlxmoe.options import check_options
+    from mlxmoe.piped import with_piped_text
     from mlxmoe.progress import Progress
     from mlxmoe.stats import Chunk, Completion, Stats
 
@@ -37,6 +39,7 @@ __all__ = [
     "Error",
     "LocalModel",
     "Model",
+    "Option",
     "Progress",
     "Recommendation",
     "Stats",
@@ -48,10 +51,14 @@ __all__ = [
     "forget_prefixes",
     "generate",
     "list_models",
+    "list_options",
     "load",
     "load_tokenizer",
+    "read_text",
     "recommend",
     "stream_generate",
+    "with_piped_text",
+    "write_atomically",
 ]
 
 _HOMES = {  # of those that are not in `api`
@@ -60,6 +67,7 @@ _HOMES = {  # of those that are not in `api`
     "Description": "loader.description",
     "LocalModel": "hub.library",
     "Model": "model",
+    "Option": "option_info",
     "Progress": "progress",
     "Recommendation": "bench.recommendations",
     "Stats": "stats",
@@ -67,9 +75,13 @@ _HOMES = {  # of those that are not in `api`
     "decode_text": "files",
     "forget_prefixes": "kv.labels",
     "list_models": "hub.library",
+    "list_options": "option_info",
+    "read_text": "files",
     "recommend": "bench.recommendations",
+    "with_piped_text": "piped",
+    "write_atomically": "files",
 }
-_WITHOUT_MLX_LM = ("files", "kv.labels", "options", "progress", "stats")
+_WITHOUT_MLX_LM = ("files", "kv.labels", "option_info", "options", "piped", "progress", "stats")
 
 
 def __getattr__(name: str) -> Any:

@@ -24,7 +24,7 @@ def data_folder(name: str) -> Path:
 
 
 def read_text(path: str | Path | None, most: int, keeps_bad_bytes: bool = False) -> str:
-    """A file of up to `most` bytes, or standard input for None. Any failure is a `ValueError` that says why."""
+    """The text of a file of up to `most` bytes, or of standard input for None. A `ValueError` says why it failed."""
     try:
         with nullcontext(sys.stdin.buffer) if path is None else Path(path).expanduser().open("rb") as file:
             data = file.read(most + 1)
@@ -60,12 +60,18 @@ def _refuse_pdf(data: bytes) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """The file appears whole or not at all. A failure is a `StorageError`."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    """Writes a file so that it appears whole or not at all, even after a crash. Raises an `Error` if it cannot.
+
+    A writer that is killed may leave a file beside it, whose name begins with `.saving-`.
+    """
+    unfinished = path.with_name(f".saving-{os.getpid()}-{threading.get_ident()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            unfinished.write_bytes(content.encode() if isinstance(content, str) else content)
+            with unfinished.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file)
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)

@@ -10,14 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import mlxmoe
 from mlxmoe_chat import files
 from mlxmoe_chat.typed_text import split_code
 
-FORMAT, VERSION = "mlxmoe-chat", 2
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+FORMAT = "mlxmoe-chat"
+VERSION = 2
 DETAILS = ("name", "system", "model", "widths", "sampling", "updated")
 TITLE_LENGTH = 60
 
@@ -39,7 +44,7 @@ class Record:
 
 @dataclass
 class Message:
-    role: str  # "user" or "assistant"
+    role: Literal["user", "assistant"]
     content: str
     reasoning: str = ""
     finish_reason: str = ""  # of a reply: "stop", "length", "cancelled" or "error"
@@ -71,7 +76,8 @@ class Chat:
     on_disk: bytes | None = field(default=None, repr=False)  # the file as this window last saw it
 
     def __post_init__(self) -> None:
-        given, self.messages = self.messages, []
+        given = self.messages
+        self.messages = []
         for place, message in enumerate(given):
             self.put(place, message)
 
@@ -91,7 +97,8 @@ class Chat:
 
     def put(self, place: int, message: Message) -> None:
         """End the open branch with a new message at this place. What was there stays in the tree."""
-        message.id, message.parent = len(self.tree), self.messages[place - 1].id if place else None
+        message.id = len(self.tree)
+        message.parent = self.messages[place - 1].id if place else None
         self.tree.append(message)
         self.messages[place:] = [message]
 
@@ -118,10 +125,12 @@ class Chat:
                     self.id = _new_id()
                 self.updated = datetime.now().astimezone().isoformat()
                 data = self.as_json()
-                files.write_atomically(self.path, data)
+                mlxmoe.write_atomically(self.path, data)
                 self.on_disk = data
         except OSError as error:
             raise mlxmoe.Error(f"The chat is not saved: cannot write {self.path}: {error.strerror}.") from None
+        except mlxmoe.Error as error:
+            raise mlxmoe.Error(f"The chat is not saved. {error}") from None
 
     def delete(self) -> None:
         if self.on_disk is None:
@@ -171,60 +180,76 @@ def _locked_folder() -> Iterator[None]:
     lock = os.open(files.chats_folder(), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for leftover in files.chats_folder().glob(f"{files.TEMPORARY_PREFIX}*"):
+        for leftover in files.chats_folder().glob(".saving-*"):
             leftover.unlink(missing_ok=True)
         yield
     finally:
         os.close(lock)
 
 
+@dataclass
+class _ChatFile:
+    """What a chat's file holds."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012 (a save would lose what was not understood)
+
+    format: str
+    version: int
+    name: str
+    system: str
+    model: str
+    widths: dict[str, int]
+    sampling: dict[str, Any]
+    updated: str
+    open: int | None
+    messages: list[Message]
+
+    def __post_init__(self) -> None:
+        for place, message in enumerate(self.messages):
+            if message.id != place or not (message.parent is None or 0 <= message.parent < place):
+                raise ValueError(f"message {place} is out of order")
+        if self.open not in (range(len(self.messages)) or [None]):
+            raise ValueError("its open message does not exist")
+        # A chat is not damaged because its prompt_format's file has gone.
+        has_format = isinstance(self.sampling.get("prompt_format"), str)
+        mlxmoe.check_options(**self.widths, **self.sampling | ({"prompt_format": None} if has_format else {}))
+
+
+@cache
+def _validator() -> "TypeAdapter[_ChatFile]":
+    from pydantic import TypeAdapter  # slow to import, and the window's start should not wait
+
+    return TypeAdapter(_ChatFile)
+
+
 def read_chat(path: Path) -> Chat:
     try:
         data = path.read_bytes()
-        content = json.loads(data)
+        content = json.loads(data)  # pydantic's own parser refuses half a character
         if content["format"] != FORMAT:
             raise ValueError("it is not a chat")
         if content["version"] == 1:
             content = _from_version_1(content)
         elif content["version"] != VERSION:
             raise ValueError(f"its format version is {content['version']}, so it may need a newer mlxmoe")
-        tree = [_read_message(place, stored) for place, stored in enumerate(content["messages"])]
-        if content["open"] not in (range(len(tree)) or [None]):
-            raise ValueError("its open message does not exist")
-        chat = Chat(id=path.stem, tree=tree, on_disk=data, **{key: content[key] for key in DETAILS})
-        chat.messages = _branch_to(content["open"], tree)
-        texts = (chat.name, chat.system, chat.model, chat.updated)
-        if not all(isinstance(text, str) for text in texts) or not isinstance(chat.sampling, dict):
-            raise ValueError("a field has the wrong type")
-        if not isinstance(chat.sampling.get("prompt_format", ""), str):
-            raise ValueError("a field has the wrong type")
-        # A chat is not damaged because its prompt_format's file has gone.
-        mlxmoe.check_options(**chat.widths, **chat.sampling | {"prompt_format": None})
+        stored = _validator().validate_python(content)
     except OSError as error:
         raise mlxmoe.Error(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError, mlxmoe.Error) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise mlxmoe.Error(f"{path} is damaged or unknown, and has been left as it is: {cause}") from None
+        raise mlxmoe.Error(f"{path} is damaged or unknown, and has been left as it is: {_cause_of(error)}") from None
+    chat = Chat(id=path.stem, tree=stored.messages, on_disk=data, **{key: getattr(stored, key) for key in DETAILS})
+    chat.messages = _branch_to(stored.open, stored.messages)
     return chat
 
 
-def _read_message(place: int, stored: dict[str, Any]) -> Message:
-    message = Message(**stored)
-    message.record = None if message.record is None else Record(**stored["record"])
-    _check_types(message)
-    if message.record:
-        _check_types(message.record)
-    if message.role not in ("user", "assistant"):
-        raise ValueError(f"message {place} has the role {message.role!r}")
-    if message.id != place or not (message.parent is None or 0 <= message.parent < place):
-        raise ValueError(f"message {place} is out of order")
-    return message
+def _cause_of(error: Exception) -> str:
+    from pydantic import ValidationError
 
-
-def _check_types(value: Message | Record) -> None:
-    for name, kind in value.__annotations__.items():
-        if not isinstance(getattr(value, name), int | float if kind is float else kind):
-            raise ValueError(f"a message's {name} has the wrong type")
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        return f"{place}: {first['msg']}" if place else first["msg"].removeprefix("Value error, ")
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:

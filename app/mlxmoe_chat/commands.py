@@ -93,7 +93,7 @@ def completions(text: str) -> list[Completion]:
     if name == "/read":
         return [Completion(f"/read {path}", path[path.rfind("/", 0, -1) + 1 :]) for path in path_completions(rest)]
     arguments = {
-        "/set": {setting: help for setting, (_, help) in SETTABLE.items()},
+        "/set": {name: option.help for name, option in SETTABLE.items()},
         "/think": dict.fromkeys(THINKING, ""),
         "/copy": {"code": "one of the reply's code blocks"},
     }.get(name, {})
@@ -232,7 +232,7 @@ def _check_settable(name: str) -> None:
 
 
 def _parse(name: str, value: str) -> Any:
-    if SETTABLE[name][0] is bool:
+    if SETTABLE[name].type is bool:
         if value.lower() not in SWITCH_WORDS:
             raise mlxmoe.Error(f"{name} must be on or off, not {value!r}.")
         return SWITCH_WORDS[value.lower()]
@@ -242,7 +242,7 @@ def _parse(name: str, value: str) -> Any:
     if name == "prompt_format":  # a path may have been dragged in
         return str(files.typed_path(value)) if value[0] in "/~'\"" else value
     try:
-        return SETTABLE[name][0](value)
+        return SETTABLE[name].type(value)
     except ValueError:
         return value  # the engine's check says what is wanted instead
 

@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 
 import platformdirs
-from rich.filesize import decimal
 
 import mlxmoe
 
 MAX_TEXT_BYTES = 1_000_000
-TEMPORARY_PREFIX = ".saving-"
 
 
 def _place(default: Path, name: str) -> Path:
@@ -30,18 +28,6 @@ def last_model_file() -> Path:
     return _place(platformdirs.user_data_path("mlxmoe"), "last-model.json")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def typed_path(text: str) -> Path:
     """A path as typed, or as a terminal inserts a dragged file: in quotes, or with backslashes before spaces."""
     text = text.strip()
@@ -52,20 +38,11 @@ def typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | None) -> str:
+    """The text of a file, or of standard input for None."""
     try:
-        if path.exists() and not path.is_file():
+        if path and path.exists() and not path.is_file():  # the window would wait for a pipe or a device
             raise mlxmoe.Error(f"{path} is not a file.")
-        with path.open("rb") as file:
-            return as_text(file.read(MAX_TEXT_BYTES + 1), str(path))
+        return mlxmoe.read_text(path, MAX_TEXT_BYTES)
     except (OSError, ValueError) as error:
-        raise mlxmoe.Error(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-
-
-def as_text(data: bytes, name: str) -> str:
-    if len(data) > MAX_TEXT_BYTES:
-        raise mlxmoe.Error(f"{name} is too large: the limit is {decimal(MAX_TEXT_BYTES)}. Use a part of it.")
-    try:
-        return mlxmoe.decode_text(data)
-    except ValueError as error:
-        raise mlxmoe.Error(f"Cannot read {name}: {error}.") from None
+        raise mlxmoe.Error(f"Cannot read {path or 'standard input'}: {getattr(error, 'strerror', error)}.") from None

@@ -14,12 +14,9 @@ import mlxmoe
 from mlxmoe_chat import files, settings
 from mlxmoe_chat.chats import Chat, find_chat, read_chat, saved_chats
 from mlxmoe_chat.events import Notice
-from mlxmoe_chat.piped import after_piped_text, read_standard_input
 from mlxmoe_chat.plain import reply_once
 from mlxmoe_chat.visible import visible
 
-MLX_LM_SPELLINGS = {"system": ["--system-prompt"], "max_tokens": ["-m"], "temperature": ["--temp"]}
-ACTIONS: dict[type, Any] = {bool: argparse.BooleanOptionalAction, list: "append"}
 GRACE_SECONDS = 5
 WELCOME = (
     "/model lists the models that suit this machine, as `mlxmoe recommend` does. F1 shows the keys. "
@@ -43,9 +40,8 @@ def make_parser() -> Parser:
     usual = str(files.settings_file()).replace("%", "%%")
     parser.add_argument("--settings", type=files.typed_path, metavar="FILE", help=f"default: {usual}")
     parser.add_argument("--raw", "--ignore-chat-template", action="store_const", const=True, help="plain completion")
-    for name, (kind, text) in settings.ALL.items():
-        how: dict[str, Any] = {"action": ACTIONS[kind]} if kind in ACTIONS else {"type": kind}
-        parser.add_argument(f"--{name.replace('_', '-')}", *MLX_LM_SPELLINGS.get(name, []), help=text, **how)
+    for option in settings.ALL.values():
+        option.add_flag(parser)
     return parser
 
 
@@ -78,13 +74,17 @@ def _run(arguments: argparse.Namespace) -> int:
             raise mlxmoe.Error("Give either --system or --system-file, not both.")
         flags["system"] = files.read_text(arguments.system_file).strip()
     chat, problems = (None, []) if arguments.resume is None else _chat_to_resume(arguments.resume)
-    from_file, last_used = settings.read_settings_file(arguments.settings), settings.last_model()
+    from_file = settings.read_settings_file(arguments.settings)
+    last_used = settings.last_model()
     chosen = settings.combine(from_file, _settings_of(chat), flags, last_used=last_used)
     prompt: str | None = files.read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
     if arguments.prompt != "-" and sys.stdin.isatty() and sys.stdout.isatty():
         notices = [Notice(problem, is_error=True) for problem in problems]
         return _open_window(chosen, chat, prompt, notices if last_used else [Notice(WELCOME), *notices])
-    prompt = read_standard_input() if arguments.prompt == "-" or prompt is None else after_piped_text(prompt)
+    if arguments.prompt == "-" or prompt is None:
+        prompt = files.read_text(None).removesuffix("\n")
+    else:
+        prompt = mlxmoe.with_piped_text(prompt, files.MAX_TEXT_BYTES)
     if not prompt.strip():
         raise mlxmoe.Error("There is no terminal and no prompt. Give one on standard input, or with --prompt.")
     for problem in problems:

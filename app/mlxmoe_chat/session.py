@@ -17,7 +17,7 @@ from mlxmoe_chat.chats import Chat, Message, Record, read_chat
 from mlxmoe_chat.context import REFILL_TO, Context, turns_of
 from mlxmoe_chat.events import Answered, Cleared, Event, History, Notice, Selected, Shown, Unsent
 from mlxmoe_chat.saver import Saver, saving_meanwhile
-from mlxmoe_chat.settings import PROMPT_FORMATS, ModelChoice, Settings, remember_model
+from mlxmoe_chat.settings import SAMPLING, ModelChoice, Settings, remember_model
 
 COMPLETION_TOKENS = 256  # a base model never ends its turn
 CACHE_SCOPE = "chat"  # so that its prefixes on disk never serve the server
@@ -233,7 +233,7 @@ class Session:
 
     def _template_file(self) -> Path | None:
         given = self.sampling.get("prompt_format", "")
-        return files.typed_path(given) if given and given not in PROMPT_FORMATS else None
+        return files.typed_path(given) if given and given not in SAMPLING["prompt_format"].names else None
 
     def has_thinking_switch(self) -> bool:
         if path := self._template_file():

@@ -3,11 +3,10 @@
 import difflib
 import json
 import os
-import re
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,48 +17,30 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_WIDTHS = {"bits": 8, "expert_bits": 4}
 DEFAULT_DISK_CACHE = "10GB"
 LAST_MODEL_FORMAT = {"format": "mlxmoe-last-model", "version": 1}
-PROMPT_FORMATS = ("chatml", "gemma", "gemma4", "glmv", "granite", "llama", "llama3", "mistral")
+_ENGINE_OPTIONS = mlxmoe.list_options()
 
-# Name: type, and help.
-WIDTHS: dict[str, tuple[type, str]] = {
-    "bits": (int, "quantize to this width, once"),
-    "expert_bits": (int, "the experts' own width"),
+
+def _options(*names: str, **changes: Any) -> dict[str, mlxmoe.Option]:
+    """The engine's options with these names, with any changes that the chat makes to their descriptions."""
+    return {name: replace(_ENGINE_OPTIONS[name], **changes) for name in names}
+
+
+WIDTHS = _options("bits", "expert_bits")
+LOADING = {
+    **_options("experts", "cache", "memory", "context", "kv_bits", "backend", "dtype", "threads", "compile", "tuned"),
+    **_options("direct_io", "prefetch", "warm_start", "io_threads", "keep_awake"),
+    **_options("disk_cache", help="disk space for computed prompts; 0 turns it off", default=DEFAULT_DISK_CACHE),
 }
-LOADING: dict[str, tuple[type, str]] = {
-    "experts": (str, "auto, mapped or streamed"),
-    "cache": (str, "memory for experts, such as 8GB"),
-    "memory": (str, "cap on the whole process, such as 12GB"),
-    "context": (int, "cap on the tokens of a chat"),
-    "disk_cache": (str, f"disk space for computed prompts (default: {DEFAULT_DISK_CACHE}); 0 turns it off"),
-    "kv_bits": (int, "quantize the key/value cache"),
-    "direct_io": (bool, "bypass the system's file cache (default: when the model exceeds memory)"),
-    "prefetch": (bool, "read the experts that the next layer will probably want"),
-    "warm_start": (bool, "begin by reading the last run's hottest experts"),
-    "io_threads": (int, "parallel reads of streamed experts"),
-    "keep_awake": (bool, "keep the GPU's clock up while streamed decoding waits, which costs power"),
-    "compile": (bool, "compile the mlx back end's stateless blocks for decoding"),
-    "tuned": (bool, "use what `mlxmoe tune` has found for this model"),
-    "threads": (int, "of the native kernels"),
-    "backend": (str, "auto, mlx or native"),
-    "dtype": (str, "of activations; float32 is the exact mode"),
+SAMPLING = {
+    **_options("temperature", help="default: the model's own, or 0.7"),
+    **_options("top_p", "top_k", "min_p", "repetition_penalty", default=None),  # the model's own
+    **_options("seed", "max_tokens", "min_tokens", "speculate", "stop", "prompt_format"),
 }
-SAMPLING: dict[str, tuple[type, str]] = {
-    "temperature": (float, "default: the model's own, or 0.7"),
-    "top_p": (float, "keep the likeliest tokens that add up to this"),
-    "top_k": (int, "keep this many of the likeliest tokens"),
-    "min_p": (float, "drop tokens less likely than this share of the best"),
-    "repetition_penalty": (float, "above 1 discourages repeats"),
-    "seed": (int, "makes replies repeatable"),
-    "max_tokens": (int, "cap on a reply"),
-    "min_tokens": (int, "do not stop before this many"),
-    "speculate": (bool, "guess tokens from the context, and check several in a pass"),
-    "stop": (list, "end a reply at this text; may be repeated"),
-    "prompt_format": (str, f"instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file"),
-}
-GENERAL: dict[str, tuple[type, str]] = {
-    "model": (str, "a Hub id, folder or file (default: the model last used, or at first Granite 1B-A400M)"),
-    "system": (str, "the system prompt"),
-    "theme": (str, "such as textual-dark or textual-light"),
+_MODEL_HELP = "a Hub id, folder or file (default: the model last used, or at first Granite 1B-A400M)"
+GENERAL = {
+    "model": mlxmoe.Option("model", _MODEL_HELP, str, metavar="MODEL"),
+    "theme": mlxmoe.Option("theme", "such as textual-dark or textual-light", str, metavar="THEME"),
+    **_options("system"),
 }
 ALL = GENERAL | WIDTHS | LOADING | SAMPLING
 
@@ -72,21 +53,6 @@ SPELLINGS = {
     "num_predict": "max_tokens",
     "n_predict": "max_tokens",
     "repeat_penalty": "repetition_penalty",
-}
-
-# What a line that the parser refuses begins like, and the advice. The first that matches is given.
-TOML_MISTAKES = {
-    r"{\\rtf": "This is a rich text file. Save it as plain text; in TextEdit, use Format > Make Plain Text.",
-    r"[^=]*=([\s\[]*[\u2018-\u201e\u00ab]|.*[\u2019\u201d]$)": "Use straight quotes, not curly ones.",
-    "```": "Remove the lines of backticks, which are Markdown.",
-    r"[^\"']*\xa0": "It has a no-break space, as text copied from a web page may. Type the line again.",
-    r"[\w-]+(\s*:|\s+[^\s=])": "Write a setting as name = value.",
-    r"[^=]*=\s*(#|$)": "The value is missing.",
-    r"[^=]*=\s*(?i:true|false|yes|no|on|off)\s*(#|$)": "Write true or false, in lower case.",
-    r"[^=]*=\s*(\.\d+|\d+\.|\d+,\d+)\s*(#|$)": "Write a number as 0.5 or 8192.",
-    r'[^=]*=\s*"[^"]*\\[^"\\nt]': "A backslash in double quotes must be written twice.",
-    r"[^=]*=\s*(\"[^\"]*|'[^']*)$": "The closing quote is missing. Text of several lines goes in three quotes.",
-    r"[^=]*=\s*(?!true|false)[\w~/.]*[A-Za-z~/]": "Text needs quotes around it.",
 }
 
 
@@ -136,9 +102,9 @@ def read_settings_file(path: Path | None) -> dict[str, Any]:
         return {}
     path = path or files.settings_file()
     try:
-        values = tomllib.loads(text := files.read_text(path))
+        values = tomllib.loads(files.read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise mlxmoe.Error(f"{path} is not valid TOML: {_explain(error, text)}") from None
+        raise mlxmoe.Error(f'{path} is not valid TOML: {error}. A setting is written like cache = "8GB".') from None
     for name, value in values.items():
         if name not in ALL:
             where = "settings go at the top, not in a table; " if isinstance(value, dict) else ""
@@ -152,24 +118,10 @@ def read_settings_file(path: Path | None) -> dict[str, Any]:
     return values
 
 
-def _explain(error: tomllib.TOMLDecodeError, text: str) -> str:
-    """The parser's own words, the line that they are about, and advice if it is a usual mistake."""
-    lines, place = text.rstrip().split("\n"), re.search(r"at line (\d+)", str(error))
-    if place is None and "Unterminated" in str(error) and re.search("\"\"\"|'''", text):
-        return f"{error}. A text in three quotes is never closed."
-    line = lines[min(int(place[1]), len(lines)) - 1 if place else -1].strip()
-    if "overwrite" in str(error):
-        advice = "That setting is given twice."
-    else:
-        advice = next((advice for pattern, advice in TOML_MISTAKES.items() if re.match(pattern, line)), "")
-    return f"{error}, in `{line[:80]}`. {advice}".rstrip()
-
-
 def remember_model(choice: ModelChoice) -> None:
     content = LAST_MODEL_FORMAT | {"model": choice.lasting_source, "widths": dict(choice.widths)}
-    with suppress(OSError):  # a home that cannot be written is reported when the chat is saved
-        files.last_model_file().parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(files.last_model_file(), json.dumps(content).encode())
+    with suppress(mlxmoe.Error):  # a home that cannot be written is reported when the chat is saved
+        mlxmoe.write_atomically(files.last_model_file(), json.dumps(content))
 
 
 def last_model() -> ModelChoice | None:

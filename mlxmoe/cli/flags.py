@@ -1,9 +1,7 @@
 """Makes flags from the options' declarations, and reads what they give."""
 
 import argparse
-import json
 import os
-from argparse import BooleanOptionalAction
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 
 from mlxmoe import files
 from mlxmoe.errors import OptionError
+from mlxmoe.option_info import options_of
 from mlxmoe.options import LoadOptions, Options
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -33,25 +32,10 @@ _FILE_SUFFIXES = (
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], *only: str) -> None:
-    """One for each of the options that has any. A flag that is not given is None."""
-    for option in fields(options):
-        rule, text, default = option.metadata["rule"], option.metadata["help"], getattr(options(), option.name)
-        if text is None or (only and option.name not in only):
-            continue
-        metavar, text = text.split(": ", 1) if text.partition(": ")[0].isupper() else (None, text)
-        how: dict[str, Any] = {"action": "append" if rule.type is list else "store", "choices": rule.choices}
-        how |= {"metavar": metavar or (None if rule.choices else "N"), "type": _PARSERS.get(rule.type, rule.type)}
-        if "@FILE" in text:
-            how["type"] = _or_from_file(how["type"], option.name)
-        if rule.type is bool:
-            how = {"action": "store_true", "default": None} if default is False else {"action": BooleanOptionalAction}
-        if default:
-            text += f" (default: {'on' if default is True else default})"
-        parser.add_argument(f"--{option.name.replace('_', '-')}", *option.metadata["aliases"], help=text, **how)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    return dict(json.loads(text))
+    """Adds a flag for each of these options that has one, or for `only` some. A flag that is not given is None."""
+    for option in options_of(options):
+        if option.has_flag and (not only or option.name in only):
+            option.add_flag(parser, _or_from_file(option.parser, option.name) if "@FILE" in option.help else None)
 
 
 def _or_from_file(parse: Callable[[str], Any], name: str) -> Callable[[str], Any]:
@@ -62,9 +46,6 @@ def _or_from_file(parse: Callable[[str], Any], name: str) -> Callable[[str], Any
             raise argparse.ArgumentTypeError(f"cannot use {text!r:.60}: {error}") from None
 
     return parse_or_read
-
-
-_PARSERS = {dict: json_object, list: str}
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:

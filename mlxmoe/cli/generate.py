@@ -7,10 +7,10 @@ import sys
 import mlxmoe
 from mlxmoe.cli import flags, ranks
 from mlxmoe.cli.generate_many import answer_all, as_result
-from mlxmoe.cli.piped import piped_text
 from mlxmoe.cli.prompt_files import add_format_flag, read_prompts
 from mlxmoe.errors import OptionError
 from mlxmoe.options import GenerationOptions
+from mlxmoe.piped import with_piped_text
 from mlxmoe.progress import TerminalReport
 from mlxmoe.sizes import format_size
 from mlxmoe.stats import Completion, Stats
@@ -34,21 +34,15 @@ def _prompt(arguments: argparse.Namespace) -> str:
         text = flags.read_text(arguments.prompt_file, "the prompt")
         if not text:
             raise OptionError(f"There is no prompt: {arguments.prompt_file} is empty. Give one with --prompt.")
-        return text if arguments.prompt_file == "/dev/stdin" else _after_piped_text(text)
+        return text if arguments.prompt_file == "/dev/stdin" else with_piped_text(text, flags.MAX_BYTES)
     if given and given != ["-"]:
-        return _after_piped_text(given[0])
+        return with_piped_text(given[0], flags.MAX_BYTES)
     if not given and sys.stdin.isatty():
         raise OptionError("There is no prompt. Give one with --prompt, or on standard input.")
     text = flags.read_text(None, "the prompt")
     if not text:
         raise OptionError("There is no prompt: standard input is empty. Give one with --prompt.")
     return text
-
-
-def _after_piped_text(prompt: str) -> str:
-    """Piped text comes first, and a blank line parts the two."""
-    piped = piped_text()
-    return piped.removesuffix("\n") + "\n\n" + prompt if piped.strip() else prompt
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """Replies that are cut off, saves that fail, and what /delete leaves."""
 
 import errno
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -15,14 +16,13 @@ from tests.support.prefixes import tokens_on_disk, wait_for_writes
 @pytest.fixture
 def disk(monkeypatch):
     """While `is_full`, no chat can be written."""
-    state, write = SimpleNamespace(is_full=False), files.write_atomically
+    state = SimpleNamespace(is_full=False)
 
-    def write_unless_full(path, data):
+    def sync_unless_full(_):
         if state.is_full:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, data)
 
-    monkeypatch.setattr(files, "write_atomically", write_unless_full)
+    monkeypatch.setattr(os, "fsync", sync_unless_full)
     return state
 
 

@@ -124,8 +124,9 @@ def test_windows_never_clobber_each_other():
         VERSION_1 | {"version": 2, "open": 0, "messages": [{"role": "user", "content": "", "record": {"tokens": 1}}]},
         VERSION_1 | {"messages": [{"role": 1, "content": 2}]},
         VERSION_1 | {"sampling": {"top_p": 9}},
+        VERSION_1 | {"messages": [{"role": "user", "content": "", "picture": "a.png"}]},
     ],
-    ids=["cut", "empty", "list", "newer", "loop", "open", "record", "types", "range"],
+    ids=["cut", "empty", "list", "newer", "loop", "open", "record", "types", "range", "unknown"],
 )
 def test_damage_is_found(content):
     with refuses("broken.json is damaged or unknown"):

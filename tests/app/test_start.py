@@ -10,10 +10,9 @@ import signal
 import subprocess
 import sys
 import termios
-import threading
 
 import pytest
-from mlxmoe_chat import files, piped, settings
+from mlxmoe_chat import files, settings
 from mlxmoe_chat.chats import Chat, Message, saved_chats
 from mlxmoe_chat.main import main
 
@@ -66,22 +65,7 @@ def test_flags_win_and_widths_stay_with_their_model():
         ("num_ctx = 1", "did you mean context"),
         ("temprature = 1", "did you mean temperature"),
         ('temperature = "warm"', "temperature must be a number"),
-        ("cache = 8GB", "not valid TOML.*line 1.*`cache = 8GB`. Text needs quotes"),
-        ("seed = 1\nmodel = ~/a.gguf", "line 2.*Text needs quotes"),
-        ("system = “Be brief”", "not curly"),
-        ('system = "Be brief”\n', "not curly"),
-        ('system = "Be brief\n', "closing quote is missing"),
-        ('system = """Be\nbrief\n', "three quotes is never closed"),
-        ('model = "my\\ models"', "backslash"),
-        ("seed = 1\nseed = 2\n", "line 2.*given twice"),
-        ("seed =\xa01", "no-break space"),
-        ("```toml\nseed = 1\n```", "backticks"),
-        ("seed: 1", "name = value"),
-        ("seed =\n", "value is missing"),
-        ("prefetch = False", "lower case"),
-        ("temperature = 0,7", "Write a number"),
-        ("{\\rtf1\\ansi seed = 1}", "rich text"),
-        ("[sampling\n", r"Expected '\]'.*`\[sampling`.$"),
+        ("seed = 1\ncache = 8GB", "not valid TOML.*line 2"),
         ('cache = "lots"', "cache must be"),
         ("model = 3", "model must be text"),
         ("[sampling]\ntop_k = 1", "not in a table"),
@@ -131,16 +115,6 @@ def test_piped_text_goes_before_the_prompt(run, talker, prompts, tmp_path):
         run("-p", "a", "--prompt-file", tmp_path / "question")
 
 
-def test_a_pipe_that_stays_open(monkeypatch, capsys):
-    reading, writing = os.pipe()
-    with open(reading) as stdin:  # noqa: PTH123
-        monkeypatch.setattr(sys, "stdin", stdin)
-        monkeypatch.setattr(piped, "SILENT_SECONDS", 0)
-        threading.Timer(0.5, os.close, [writing]).start()
-        assert piped.after_piped_text("Sum up") == "Sum up"
-    assert "Waiting for standard input" in capsys.readouterr().err
-
-
 def test_a_reply_that_is_not_saved_leaves_nothing(run, olmoe, home):
     write_settings('disk_cache = "1GB"')
     assert run("--model", olmoe, "-m", 2, stdin=b"q" * 300)[0] == 0
@@ -153,7 +127,7 @@ def test_a_resumed_chat_that_cannot_be_saved_fails_the_command(run, talker, monk
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Chat(messages=[Message("user", "hi")]).save()
-    monkeypatch.setattr(files, "write_atomically", refuse)
+    monkeypatch.setattr(os, "fsync", refuse)
     status, _, err = run("--resume", "--model", talker, "-p", "more")
     assert status == 1
     assert "The latest messages of 'hi' could not be saved" in err

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import mlxmoe
-from mlxmoe.cli import piped
+from mlxmoe import piped
 from tests.support.running import refuses
 
 
@@ -51,19 +51,19 @@ def test_a_slow_program_is_waited_for(pipe, monkeypatch):
 
     monkeypatch.setattr(piped, "SILENT_SECONDS", 0.01)
     monkeypatch.setattr(piped, "print", write_once_told, raising=False)
-    assert piped.piped_text() == "late"
+    assert mlxmoe.with_piped_text("Hi", 99) == "late\n\nHi"
 
 
 def test_the_pipe_that_mlx_launch_never_closes_is_not_waited_for(pipe, monkeypatch):
     monkeypatch.setenv("MLX_RANK", "0")
-    assert piped.piped_text() == ""
+    assert mlxmoe.with_piped_text("Hi", 99) == "Hi"
     pipe.write(b"the notes")
     with refuses("standard input cannot join the prompt"):
-        piped.piped_text()
+        mlxmoe.with_piped_text("Hi", 99)
 
 
 def test_standard_input_that_is_closed_or_left_unreadable_by_nohup(monkeypatch):
     with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as unreadable:
         for stdin in (None, unreadable):
             monkeypatch.setattr(sys, "stdin", stdin)
-            assert piped.piped_text() == ""
+            assert mlxmoe.with_piped_text("Hi", 99) == "Hi"

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm.models.qwen3_moe
-from mlxmoe_chat import settings
 
 import mlxmoe
 from mlxmoe.formats import tracing
@@ -40,10 +39,7 @@ def test_commands_use_no_private_part_of_a_model():
         assert files_with(r"model\._\w", folder) == set()
 
 
-def test_the_chat_and_the_manual_agree_with_the_options():
-    rules = LoadOptions.rules() | GenerationOptions.rules()
-    for name, (kind, _) in (settings.WIDTHS | settings.LOADING | settings.SAMPLING).items():
-        assert rules[name].type is kind
+def test_the_manual_agrees_with_the_options():
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
     assert [
         each.name for each in fields(LoadOptions) + fields(GenerationOptions) if f"`{each.name}`" not in manual

@@ -4,7 +4,6 @@ import json
 import warnings
 
 import pytest
-from mlxmoe_chat import settings
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -83,7 +82,7 @@ def make_special(folder, tokens):
 
 
 def test_every_list_of_names_agrees():
-    assert tuple(FORMATS) == PROMPT_FORMATS == settings.PROMPT_FORMATS == tuple(sorted(EXPECTED))
+    assert tuple(FORMATS) == PROMPT_FORMATS == tuple(sorted(EXPECTED))
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -6,14 +6,22 @@ import os
 import select
 import sys
 
-from mlxmoe.cli import flags
 from mlxmoe.errors import OptionError
+from mlxmoe.files import read_text
 
 SILENT_SECONDS = 3  # after which the user is told what the command waits for
 
 
-def piped_text() -> str:
-    """All of standard input, however slowly it comes. It is empty if that is a terminal, or closed."""
+def with_piped_text(prompt: str, most: int) -> str:
+    """A prompt after the text that is piped to this process, of up to `most` bytes, and a blank line.
+
+    A pipe is waited for, however slowly it comes. With none, or only spaces in it, the prompt stays as it is.
+    """
+    piped = _piped_text(most)
+    return piped.removesuffix("\n") + "\n\n" + prompt if piped.strip() else prompt
+
+
+def _piped_text(most: int) -> str:
     if not _is_readable() or sys.stdin.isatty():
         return ""
     if "MLX_RANK" in os.environ:  # mlx.launch keeps the pipe open for good, so its end cannot be waited for
@@ -22,7 +30,10 @@ def piped_text() -> str:
         return ""
     if not _is_ready(SILENT_SECONDS):
         print("Waiting for standard input, which joins the prompt. To do without, add: < /dev/null", file=sys.stderr)
-    return flags.read_text(None, "the prompt")
+    try:
+        return read_text(None, most)
+    except ValueError as error:
+        raise OptionError(f"Cannot read the prompt from standard input: {error}.") from None
 
 
 def _is_readable() -> bool:
