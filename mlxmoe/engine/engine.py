@@ -52,15 +52,17 @@ class Engine:
     def add(self, request: Request, reader: Reader) -> Sequence:
         runner = self.runner
         options = request.options
-        is_lazy = runner.model.backend.is_lazy
+        on_device = runner.uses_device
         sequence = Sequence(
             request=request,
             reader=reader,
             tokens=list(request.tokens),
             max_length=min(runner.plan.context, len(request.tokens) + (options.max_tokens or runner.plan.context)),
-            sampler=Sampler(options, request.tokens, request.end_tokens, runner.vocabulary, is_lazy, request.stages),
+            sampler=Sampler(
+                options, request.tokens, request.end_tokens, runner.vocabulary, on_device, request.make_constraint
+            ),
             own_stats={"prompt_tokens": len(request.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
-            must_repeat=is_lazy and _has_one_right_reply(options),
+            must_repeat=runner.model.backend.is_lazy and _has_one_right_reply(options),
             cache_label=label_named(options.cache_label),
             drafter=self._speculator.new_drafter(request),
         )

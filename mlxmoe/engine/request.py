@@ -1,11 +1,26 @@
 """What goes into the engine and what comes out of it: tokens, and never text."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
+from mlxmoe.kernels.dtypes import HostArray
 from mlxmoe.options import GenerationOptions
 from mlxmoe.stats import Stats
+
+
+class TokenConstraint(Protocol):
+    """Says which tokens may continue one reply, as a grammar does."""
+
+    def advance(self, token: int) -> None:
+        """Move past the reply's next token."""
+
+    def allowed(self) -> HostArray:
+        """For each token, whether it may come next."""
+
+    def copy(self) -> Self:
+        """The same place in the reply, which then advances on its own."""
 
 
 @dataclass(frozen=True)
@@ -14,7 +29,7 @@ class Request:
     settled: int  # how many of them the same conversation's next prompt will begin with
     end_tokens: frozenset[int]
     options: GenerationOptions
-    stages: tuple[Any, ...] = ()  # of its constraint, if it has one
+    make_constraint: Callable[[], TokenConstraint] | None = None
 
 
 class Token(NamedTuple):

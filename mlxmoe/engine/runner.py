@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlxmoe import machine
-from mlxmoe.engine.sampler import Sampler, SamplerOutput
-from mlxmoe.engine.submission import Submitter
+from mlxmoe.engine.sampler import Sampler, SamplerOutput, sample_batch
+from mlxmoe.engine.submission import GraphSubmitter, Submitter
 from mlxmoe.experts.activity import Routing
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.disk import DiskCache
@@ -32,14 +31,14 @@ class Batch:
     tokens: Sequence[list[int] | mx.array]  # for each cache; an array is a token that the GPU may still be computing
     wants_logits: bool
     stop_on: Sequence[threading.Event]
-    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token
+    samplers: Sequence[Sampler] = ()  # for each cache, if each has one token or the batch is a draft
     is_draft: bool = False  # one sequence's last token, and guesses at those to follow
     is_redone: bool = False  # the right guesses of a draft that had to be taken back whole
 
 
 @dataclass(frozen=True)
 class Output:
-    """Of a batch with samplers, it may still be under way: `account` for it once its tokens have been read."""
+    """A pass's results. A decode step's samples may not be evaluated yet: `account` for it once they are read."""
 
     logits: mx.array  # [all the tokens, vocabulary], if they were wanted
     samples: list[SamplerOutput]
@@ -48,14 +47,15 @@ class Output:
 
 class ModelRunner:
     def __init__(self, model: LoadedModel, disk: DiskCache | None = None) -> None:
-        self.model, self.vocabulary, self._manager = model, model.load_plan.profile.vocabulary, model.manager
+        self.model = model
+        self.vocabulary = model.load_plan.profile.vocabulary
+        self._manager = model.manager
         self.memory = model.memory
         self.kv = KVCacheManager(model.make_cache, model.memory, model.options, disk)
-        self._submitter = Submitter(model.load_plan, model.context)
+        self.uses_device = model.backend.is_lazy  # passes are queued for it, and tokens are sampled there
+        self._submitter = GraphSubmitter(model.load_plan, model.context) if self.uses_device else Submitter()
         self._steps = 0
         self._short_context = model.load_plan.profile.short_context or sys.maxsize
-        if model.backend.is_lazy:
-            model.context.submit = self._submitter.layer
 
     @property
     def plan(self) -> Plan:
@@ -64,7 +64,7 @@ class ModelRunner:
     @property
     def can_look_ahead(self) -> bool:
         """Whether a step can be queued behind the last. Otherwise it runs as it is built."""
-        return self.model.backend.is_lazy and not self.model.experts.reads_back
+        return self.uses_device and not self.model.experts.reads_back
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this many tokens has LongRoPE's long factors."""
@@ -75,11 +75,14 @@ class ModelRunner:
         return sys.maxsize if self.is_long(length) else self._short_context
 
     def forward(self, batch: Batch) -> Output:
-        """Adds the tokens to the caches."""
-        model, context, count = self.model, self.model.context, sum(map(len, batch.tokens))
-        context.wants_logits, context.stop_on = batch.wants_logits, batch.stop_on
-        is_step = batch.wants_logits and count == len(batch.caches)
-        context.is_decoding = is_decoding = is_step or batch.is_draft or batch.is_redone
+        """Run one pass, which adds the batch's tokens to its caches."""
+        model = self.model
+        context = model.context
+        context.wants_logits = batch.wants_logits
+        context.stop_on = batch.stop_on
+        is_step = batch.wants_logits and sum(map(len, batch.tokens)) == len(batch.caches)
+        is_decoding = is_step or batch.is_draft or batch.is_redone
+        context.is_decoding = is_decoding
         # A prefill may be kept for later requests. A step that several replies share cannot repeat anyway.
         is_shared_step = is_decoding and len(batch.caches) > 1
         context.must_repeat = not is_shared_step and any(cache.must_repeat for cache in batch.caches)
@@ -92,19 +95,30 @@ class ModelRunner:
                     logits = model.experts.decode_step(build) if is_decoding else build()
             finally:
                 routing = self._manager.activity.take_routing()
-            finish = self._sample if batch.samplers else self._evaluate
-            output = finish(batch, logits, routing)
+            if batch.is_draft:
+                output = self._sample_draft(batch, logits, routing)
+            elif batch.samplers:
+                output = self._sample(batch, logits, routing)
+            else:
+                output = self._evaluate(batch, logits, routing)
         self._steps += 1
         if not is_decoding or self._steps % CLEAR_EVERY == 0:
             mx.clear_cache()
         return output
 
     def _sample(self, batch: Batch, logits: mx.array, routing: Routing) -> Output:
-        rows: Any = logits if self.model.backend.is_lazy else np.asarray(logits.astype(mx.float32))
-        samples = [
-            sampler(rows if len(rows) == 1 else rows[row : row + 1]) for row, sampler in enumerate(batch.samplers)
-        ]
+        samples = sample_batch(batch.samplers, self._submitter.for_sampling(logits))
         self._submit_step((samples, routing.experts), batch)
+        return Output(logits, samples, routing)
+
+    def _sample_draft(self, batch: Batch, logits: mx.array, routing: Routing) -> Output:
+        """Sample all of a draft's rows with its pass, so that a device is waited for once."""
+        (tokens,) = batch.tokens
+        (sampler,) = batch.samplers
+        assert isinstance(tokens, list)
+        samples = sampler.sample_draft(self._submitter.for_sampling(logits), tokens[1:])
+        self._submitter.draft((samples, routing.experts), batch.caches)
+        self.account(routing)
         return Output(logits, samples, routing)
 
     def _evaluate(self, batch: Batch, logits: mx.array, routing: Routing) -> Output:
@@ -112,18 +126,17 @@ class ModelRunner:
         logits = logits.astype(mx.float32) if batch.wants_logits else mx.array([])
         if self.model.context.is_decoding:
             self._submit_step((logits, routing.experts), batch)
-        elif self.model.backend.is_lazy:
+        else:
             self._submitter.prefill(sum(map(len, batch.tokens)), batch.caches)
         mx.eval(logits, routing.experts, [cache.arrays() for cache in batch.caches])
         self.account(routing)
         return Output(logits, [], routing)
 
     def _submit_step(self, outputs: Any, batch: Batch) -> None:
-        if self.model.backend.is_lazy:
-            self._submitter.step(outputs, batch.caches if self.can_look_ahead else ())
+        self._submitter.step(outputs, batch.caches if self.can_look_ahead else ())
 
     def account(self, routing: Routing) -> None:
-        """For a pass that has been evaluated, before its results are believed."""
+        """Count an evaluated pass's use of the experts. Call it before believing the pass's results."""
         self._manager.after_pass(routing)
 
     def extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
@@ -145,7 +158,8 @@ class ModelRunner:
             raise
 
     def _extend(self, cache: Cache, tokens: list[int], wants_logits: bool, stop_on: list[threading.Event]) -> mx.array:
-        chunks, done = [], 0
+        chunks = []
+        done = 0
         while done < len(tokens):
             size = self.memory.next_chunk(len(cache), len(tokens) - done, may_borrow=not wants_logits)
             size = min(size, CHUNK) if wants_logits else size  # the plan leaves no room for more logits

@@ -8,7 +8,7 @@ import hashlib
 import math
 import secrets
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -17,12 +17,12 @@ import numpy as np
 from mlxmoe import machine
 from mlxmoe.engine.penalties import DevicePenalties, History, HostPenalties, adjusts_logits
 from mlxmoe.engine.processors import apply_processors
+from mlxmoe.engine.request import TokenConstraint
 from mlxmoe.errors import OptionError
 from mlxmoe.kernels.dtypes import HostArray, type_name
 from mlxmoe.kernels.metal import check
 from mlxmoe.kernels.metal.sampling import Draw, draw_by_kernel, draw_by_sorting
 from mlxmoe.options import GenerationOptions
-from mlxmoe.text.constraints import Constraint, Stage
 
 GREEDY = Draw(bytes(8), top_k=1)
 BLOCK = 128  # tokens, of which the search for the likeliest first takes only the best
@@ -53,13 +53,14 @@ class Sampler:
         prompt: list[int],
         ends: Collection[int],
         vocabulary: int,
-        is_lazy: bool,
-        stages: Sequence[Stage] = (),
+        on_device: bool,
+        make_constraint: Callable[[], TokenConstraint] | None = None,
     ) -> None:
+        """With `on_device`, the logits will be MLX's arrays, and otherwise NumPy's."""
         self.reads_back = bool(options.logits_processors)
         self._options = options
-        self._is_lazy = is_lazy
-        self._xp: Any = mx if is_lazy else np
+        self._on_device = on_device
+        self._xp: Any = mx if on_device else np
         self._sampled = 0
         self._last: Any = None  # the latest token, which the penalties and the constraint have yet to see
         self._host_draw = _HostDraw(options)
@@ -67,15 +68,18 @@ class Sampler:
         self._trusts_kernel: dict[mx.Dtype, bool] = {}
         self._penalties: DevicePenalties | HostPenalties | None = None
         if adjusts_logits(options):
-            self._penalties = (DevicePenalties if is_lazy else HostPenalties)(options, prompt, ends, vocabulary)
-        self._constraint = Constraint(stages, ends, vocabulary) if stages else None
+            self._penalties = (DevicePenalties if on_device else HostPenalties)(options, prompt, ends, vocabulary)
+        self._constraint = make_constraint() if make_constraint else None
         self._banned = [token for token, bias in options.logit_bias.items() if bias == -np.inf]
         self._tokens = self._xp.array(prompt, self._xp.uint32) if options.logits_processors else None
         self._histories: list[History | None] = []  # after each row of a draft that is yet to be accepted
+        self._constraint_before_draft: TokenConstraint | None = None
 
     def __call__(self, logits: Any) -> SamplerOutput:
         """The next token, from logits [1, vocabulary]."""
-        sample = self._draw_rows(logits, [self._row(logits)])[0] if self._is_lazy else self._sample_on_host(logits)
+        if self._on_device:
+            return sample_batch([self], logits)[0]
+        sample = self._sample_on_host(logits)
         self._advance(sample.token)
         return sample
 
@@ -83,9 +87,9 @@ class Sampler:
         """Samples the rows of a draft, [1 + guesses, vocabulary], each as if the guesses before it were right.
 
         Submit the samples with the pass, then give them to `accept_draft`. They are what plain steps would have drawn.
-        A constraint or a processor cannot be taken back, so with one, each token is read before the next is sampled.
+        A logits processor cannot be taken back, so with one, each token is read before the next is sampled.
         """
-        if not self._is_lazy or self._constraint or self.reads_back:
+        if not self._on_device or self.reads_back:
             samples = [self(logits[:1])]
             for row, guess in enumerate(guesses, 1):
                 if not _confirms(samples[-1], guess):
@@ -98,6 +102,8 @@ class Sampler:
                 self._advance(mx.array([guesses[number - 1]], mx.uint32))
             rows.append(self._row(logits, number))
             self._histories.append(self._penalties.history if isinstance(self._penalties, DevicePenalties) else None)
+            if number == 0 and self._constraint:
+                self._constraint_before_draft = self._constraint.copy()
         self._sampled -= len(guesses)
         return self._draw_rows(logits, rows)
 
@@ -111,6 +117,11 @@ class Sampler:
             self._histories = []
             if history and isinstance(self._penalties, DevicePenalties):
                 self._penalties.history = history
+            if self._constraint_before_draft and right < len(guesses):
+                self._constraint = self._constraint_before_draft
+                for guess in guesses[:right]:
+                    self._constraint.advance(guess)
+            self._constraint_before_draft = None
             self._sampled += right
             self._advance(samples[right].token)
         return samples[: right + 1]
@@ -133,11 +144,9 @@ class Sampler:
             return logits, error
         return logits, None
 
-    def _constrain(self, logits: Any, constraint: Constraint) -> Any:
+    def _constrain(self, logits: Any, constraint: TokenConstraint) -> Any:
         if self._last is not None:
             constraint.advance(int(self._last.item()))
-        if self._is_lazy:
-            mx.async_eval(logits)  # the GPU computes them while the mask is made
         allowed = constraint.allowed()
         allowed[self._banned] = False
         if not allowed.any():
@@ -191,6 +200,8 @@ def sample_batch(samplers: Sequence[Sampler], logits: Any) -> list[SamplerOutput
     """The next token of each reply, from its row of logits [replies, vocabulary]."""
     if not isinstance(logits, mx.array):
         return [sampler(logits[number : number + 1]) for number, sampler in enumerate(samplers)]
+    if any(sampler._constraint for sampler in samplers):
+        mx.async_eval(logits)  # the GPU computes them while the masks are made
     rows = [sampler._row(logits, number) for number, sampler in enumerate(samplers)]
     samples = samplers[0]._draw_rows(logits, rows)
     for sampler, sample in zip(samplers, samples, strict=True):

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.cache import Cache, arrays_in, arrays_of, leaves
@@ -25,10 +26,37 @@ LAYERS_FROM = 64  # tokens of prefill
 
 
 class Submitter:
+    """For a back end that computes a pass as it is built, which leaves nothing to hand over."""
+
+    def configure(self, options: LoadOptions) -> None:
+        """Follow a change of the options that are tuned."""
+
+    def decoding(self) -> AbstractContextManager[object]:
+        """The setting in which a decode step's work is submitted."""
+        return nullcontext()
+
+    def for_sampling(self, logits: mx.array) -> Any:
+        """The logits, where this back end's samplers work."""
+        return np.asarray(logits.astype(mx.float32))
+
+    def step(self, outputs: Any, caches: Sequence[Cache]) -> None:
+        """Start a decode step, given the caches that the last step may still be reading."""
+
+    def draft(self, outputs: Any, caches: Sequence[Cache]) -> None:
+        """Compute a draft's pass and its samples, and wait for them."""
+
+    def prefill(self, tokens: int, caches: Sequence[Cache]) -> None:
+        """Start a prefill pass of so many tokens."""
+
+
+class GraphSubmitter(Submitter):
+    """For a back end that builds a graph, which a device computes later."""
+
     def __init__(self, load_plan: LoadPlan, context: ForwardContext) -> None:
         self._context = context
+        context.submit = self.layer
         # Weights that are cast for each step would all be held until a large buffer ends.
-        self._may_use_large = load_plan.backend == "mlx" and not load_plan.casts_weights
+        self._may_use_large = not load_plan.casts_weights
         self._limits = {name: limit for name, limit in LARGE_BUFFERS.items() if name not in os.environ}
         self._unfinished: deque[mx.array] = deque()  # one for each part, evaluated when that is
         self.configure(load_plan.options)
@@ -37,34 +65,49 @@ class Submitter:
         self._large_buffers = options.large_command_buffers and self._may_use_large
 
     def decoding(self) -> AbstractContextManager[object]:
-        """Only this thread's, and only for now: a prefill would hold every activation in a buffer until it ends."""
+        """Large command buffers, for this thread and this block. In a prefill they would hold every activation."""
         return mx.config.scoped_update(**self._limits) if self._large_buffers else nullcontext()
 
+    def for_sampling(self, logits: mx.array) -> Any:
+        return logits
+
     def step(self, outputs: Any, caches: Sequence[Cache]) -> None:
-        """A decode step, with the caches that the last step may still be reading.
+        """Start a decode step, given the caches that the last step may still be reading.
 
         A cache is written in place only once the last step has finished reading it, and is otherwise copied whole. So
         each quarter of the layers waits until the last step is past them, which leaves the device two more to work on.
         """
-        if (before := sum([cache.nbytes for cache in caches])) < PARTS_FROM:
+        if sum([cache.nbytes for cache in caches]) < PARTS_FROM:
             self._unfinished.clear()
             with self.decoding():
                 mx.async_eval(outputs)
             return
-        # Caches that grow are copied anyway, and MLX's own small buffers let the old ones go a few layers at a time.
-        with nullcontext() if sum([cache.measure() for cache in caches]) > before else self.decoding():
+        with self._decoding_unless_growing(caches):
             for part in range(1, PARTS):
                 self._submit(_state_of(caches, len(caches[0].layers) * part // PARTS), ahead=PARTS - 2)
             self._submit(arrays_in(outputs), ahead=PARTS - 2)
 
+    def draft(self, outputs: Any, caches: Sequence[Cache]) -> None:
+        """Submit a draft's pass whole, and wait for it. The last step has been read, so it holds no cache."""
+        self._unfinished.clear()
+        with self._decoding_unless_growing(caches):
+            mx.eval(outputs)
+
+    def _decoding_unless_growing(self, caches: Sequence[Cache]) -> AbstractContextManager[object]:
+        """Caches that grow are copied, and MLX's own small buffers let the old ones go a few layers at a time."""
+        before = sum([cache.nbytes for cache in caches])
+        if before >= PARTS_FROM and sum([cache.measure() for cache in caches]) > before:
+            return nullcontext()
+        return self.decoding()
+
     def prefill(self, tokens: int, caches: Sequence[Cache]) -> None:
-        """A layer at a time, so that the activations of only two exist at once."""
+        """Submit a layer at a time, so that the activations of only two exist at once."""
         if tokens >= LAYERS_FROM:
             for layer in range(len(caches[0].layers)):
                 self.layer(tokens, _state_of(caches, layer))
 
     def layer(self, tokens: int, arrays: list[mx.array]) -> None:
-        """One layer's work for so many tokens of prefill. The pass may be cancelled here."""
+        """Submit one layer's work for so many tokens of prefill. The pass may be cancelled here."""
         if tokens >= LAYERS_FROM and not self._context.is_decoding:
             self._context.check()
             self._submit(arrays, ahead=1)

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from mlxmoe.generation.reply import Item, PreparedRequest, Reply, is_last
 from mlxmoe.options import GenerationOptions
 from mlxmoe.progress import Progress
 from mlxmoe.stats import Chunk, Completion, CompletionBuilder
+from mlxmoe.text.constraints import Constraint
 from mlxmoe.text.prompts import PromptLike, TooLong, make_prompt
 from mlxmoe.tokens import token_ids
 
@@ -194,7 +196,8 @@ class Client:
         options = reply.request.options
         ends = {*self._tokenizer.eos_token_ids, *prompt.ends, *_stop_tokens(options)}
         end_tokens = frozenset(token for token in ends if 0 <= token < self._vocabulary)
-        return self._engine.add(Request(prompt.tokens, prompt.settled, end_tokens, options, prompt.stages), reply)
+        make_constraint = partial(Constraint, prompt.stages, end_tokens, self._vocabulary) if prompt.stages else None
+        return self._engine.add(Request(prompt.tokens, prompt.settled, end_tokens, options, make_constraint), reply)
 
     def _add_or_end(self, reply: Reply) -> None:
         """`_add`, for a caller that does not wait for it."""

@@ -52,6 +52,9 @@ class Constraint:
         self._vocabulary = vocabulary
         self._alive = _fresh(stages)
 
+    def copy(self) -> "Constraint":
+        return Constraint(self._alive, self._ends, self._vocabulary)
+
     def advance(self, token: int) -> None:
         if token in self._ends:
             return

@@ -3,11 +3,12 @@ import pytest
 
 import mlxmoe
 from mlxmoe.decoders import library
-from mlxmoe.engine import engine
+from mlxmoe.engine import engine, submission
 from mlxmoe.engine.speculative.costs import DraftCosts
 from mlxmoe.engine.speculative.prompt_lookup import CATCH_UP, PromptLookup
 from mlxmoe.kv.snapshots import INTERVAL
 from tests.support import tiny
+from tests.support.device import watching
 from tests.support.families import VOCABULARY
 from tests.support.passes import record_passes
 from tests.support.prefixes import UNSEEDED, forget_all
@@ -67,6 +68,28 @@ def test_streamed_experts_and_a_quantized_cache(tmp_path, monkeypatch, family, b
     options |= {} if family == "gpt_oss" else {"kv_bits": 8}
     with mlxmoe.load(folder, cache=smallest_cache(folder, **options), **options) as model:
         assert_lossless(model, monkeypatch, **LENGTH)
+
+
+@KINDS_OF_CACHE
+@pytest.mark.parametrize(
+    "options",
+    [LENGTH, {"temperature": 1.0, "seed": 3, "top_k": 40, "frequency_penalty": 0.5, **LENGTH}, {"regex": "[a-f]{40}"}],
+    ids=["greedy", "sampled", "grammar"],
+)
+def test_a_device_checks_a_draft_in_one_submission_and_one_wait(tmp_path, monkeypatch, family, options):
+    costs = []
+    decode_draft = engine.Engine._decode_draft
+
+    def watched(*arguments):
+        with watching() as device:
+            decode_draft(*arguments)
+        costs.append((len(device.graphs), len(device.waits)))
+
+    monkeypatch.setattr(engine.Engine, "_decode_draft", watched)
+    monkeypatch.setattr(submission, "PARTS_FROM", 0)  # as with a long context
+    with mlxmoe.load(tiny.write_model(tmp_path, family), backend="mlx", dtype="float32") as model:
+        assert_lossless(model, monkeypatch, **options)
+    assert set(costs) == {(1, 1)}
 
 
 @needs_native

@@ -1,13 +1,10 @@
 """Checks a draft against the model, and takes the wrong guesses out of the cache.
 
-A guess is right only if it is the token that the reply's own sampler draws. The sampler sees just the rows that plain
-steps would have given it, so the reply, its random draws and its grammar are the same with any draft or none.
+A guess is right only if it is the token that the reply's own sampler draws. Each row is sampled as if the guesses
+before it were right, so the reply, its random draws and its grammar are the same with any draft or none.
 """
 
 import threading
-from typing import Any
-
-import numpy as np
 
 from mlxmoe.engine.runner import Batch, ModelRunner
 from mlxmoe.engine.sampler import SamplerOutput
@@ -21,14 +18,8 @@ def verify(
     cache = sequence.cache
     assert cache is not None
     mark = None if runner.model.decoder.can_drop_draft(cache) else cache.mark()
-    batch = Batch([cache], [[sequence.tokens[-1], *draft]], True, stop_on, is_draft=True)
-    logits = runner.forward(batch).logits
-    rows: Any = logits if runner.model.backend.is_lazy else np.asarray(logits)
-    samples = [sequence.sampler(rows[:1])]
-    for row, guess in enumerate(draft, 1):
-        if samples[-1].error or samples[-1].token.item() != guess:
-            break
-        samples.append(sequence.sampler(rows[row : row + 1]))
+    batch = Batch([cache], [[sequence.tokens[-1], *draft]], True, stop_on, [sequence.sampler], is_draft=True)
+    samples = sequence.sampler.accept_draft(runner.forward(batch).samples, draft)
     wrong = len(draft) + 1 - len(samples)
     if wrong and mark:
         cache.return_to(mark)  # the scheduler will have the right guesses computed again
