@@ -90,7 +90,8 @@ class Exchange:
         service.admit(self, places=len(job.choices))
         service.admit_bytes(self, job.nbytes)
         async with service.host.using(job.model_name) as served:
-            requests = await self._loop.run_in_executor(service.checkers, job.prepare, served, self._cancel)
+            threads = service.large_schema_checkers if job.has_large_schema else service.checkers
+            requests = await self._loop.run_in_executor(threads, job.prepare, served, self._cancel)
             service.admit_bytes(self, job.nbytes + sum(request.nbytes for request in requests))
             if not job.is_streamed:
                 return json.dumps(job.response(await self._run_choices(job, served, requests)))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from mlxmoe.api import PreparedRequest
+from mlxmoe.options import CONSTRAINTS
 from mlxmoe.server.api_errors import APIError
 from mlxmoe.server.body import Body, Json
 from mlxmoe.server.choice import Choice
@@ -19,6 +20,7 @@ from mlxmoe.stats import Chunk, Completion
 from mlxmoe.text.prompts import PromptLike
 
 MAX_TEXT_BYTES = 8_000_000  # of what is left of a request without its images and files
+LARGE_SCHEMA_BYTES = 50_000  # a constraint's time to compile is limited in proportion to its size
 PARSED_BYTES = 6  # of memory for each byte of JSON; a list of token ids takes the most
 
 
@@ -31,6 +33,9 @@ class Job(ABC):
             limit = format_size(MAX_TEXT_BYTES)
             raise APIError(413, "request_too_large", f"The request has over {limit} of text. Shorten the prompt.")
         self.nbytes = PARSED_BYTES * text_bytes
+        schemas = [options.get(name) for name in CONSTRAINTS]
+        schemas += [tool.get("function", {}).get("parameters") for tool in options.get("tools") or []]
+        self.has_large_schema = len(to_json(schemas)) > LARGE_SCHEMA_BYTES
         self.model_name = asked.model
         self.is_streamed = asked.stream
         self.prompts = prompts

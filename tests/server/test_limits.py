@@ -14,6 +14,7 @@ import pytest
 from mlxmoe.engine.sequence import Status
 from mlxmoe.generation.client import Client
 from mlxmoe.server import connection, listening, service, status_line
+from mlxmoe.text import constraints
 from tests.support.passes import record_passes, steps
 from tests.support.serving import CHAT, PATIENCE, Caller, said, serving, serving_apart, until
 
@@ -197,3 +198,24 @@ def test_the_status_line_stays_under_the_log_and_off_a_pipe(monkeypatch):
         line.show("x" * 200)
         line.handle(logging.makeLogRecord({"msg": "logged"}))
         assert (line.is_live, shown.readline()) == (True, b"\r\x1b[K" + b"x" * 79 + b"\r\x1b[Klogged\r\n")
+
+
+def test_large_schemas_that_are_slow_to_compile_hold_up_no_other_request(server, monkeypatch):
+    may_end = threading.Event()
+    compiling = []
+    write = constraints._write_in_worker
+
+    def write_slowly(spec, cancel):
+        if len(spec.source) > 1000:
+            compiling.append(spec)
+            may_end.wait()
+        return write(spec, cancel)
+
+    monkeypatch.setattr(constraints, "_write_in_worker", write_slowly)
+    large = {"messages": said("Hi"), "json_schema": {"enum": [f"value {n}" for n in range(9000)]}}
+    with ExitStack() as clients:
+        clients.callback(may_end.set)
+        for _ in range(service.CHECKERS + 1):
+            clients.enter_context(server.connect(large))
+        until(lambda: len(compiling) == service.CHECKERS)
+        assert server.chat(extra_body={"choices": ["yes"]}, timeout=30).choices[0].message.content == "yes"
