@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -22,6 +22,7 @@ from mlxmoe.errors import ClosedError, Error, OptionError
 from mlxmoe.generation.client import Client
 from mlxmoe.generation.reply import PreparedRequest as PreparedRequest
 from mlxmoe.hub.source import Source, open_tokenizer, peek
+from mlxmoe.keywords import GenerationKeywords, LoadKeywords, shows_options
 from mlxmoe.loader import description
 from mlxmoe.loader.description import Description
 from mlxmoe.model import Model, engine_of
@@ -34,16 +35,16 @@ Entries = Iterable[PromptLike | Mapping[str, Any]]
 QUIET_STAGES = ("load", "note")  # of a load, which a terminal is not shown
 
 
-def load(source: Source, **options: Any) -> Model:
+@shows_options(LoadOptions)
+def load(source: Source, **options: Unpack[LoadKeywords]) -> Model:
     """Open a Hub id, a folder or a file.
 
-    docs/api.md lists the options.
     Without `on_progress`, downloads, conversions and warnings are shown on standard error.
     Under `mlx.launch` it returns only on rank 0. The others serve their share of the experts, and end when it does.
     """
     checked = LoadOptions.from_keywords(options)
     if isinstance(link := join(), Follower):
-        follow(link, source, options)
+        follow(link, source, dict(options))
     with TerminalReport(quiet_stages=QUIET_STAGES) as terminal:
         return Model(source, checked, terminal if checked.on_progress is None else checked.on_progress)
 
@@ -53,7 +54,8 @@ def load_tokenizer(source: Source) -> TokenizerWrapper:
     return open_tokenizer(source)
 
 
-def describe(source: Source, **options: Any) -> Description:
+@shows_options(LoadOptions)
+def describe(source: Source, **options: Unpack[LoadKeywords]) -> Description:
     """What `load` would do with the same options, without loading, converting or downloading the weights."""
     checked = LoadOptions.from_keywords(options)
     with peek(surviving_copy(source, Recipe(checked.bits, checked.expert_bits)) or source) as open_index:
@@ -61,10 +63,13 @@ def describe(source: Source, **options: Any) -> Description:
     return replace(found, files=[name for name in found.files if Path(name).exists()])  # stand-ins have gone
 
 
-def stream_generate(model: Model | Source, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:
+@shows_options(GenerationOptions)
+def stream_generate(
+    model: Model | Source, prompt: PromptLike, **options: Unpack[GenerationKeywords]
+) -> Iterator[Chunk]:
     """Yield a chunk for each token of the reply to a user message, a list of messages or a list of token ids.
 
-    The prompt and the options, which docs/api.md lists, are checked now. The reply is computed as it is iterated.
+    The prompt and the options are checked now. The reply is computed as it is iterated.
     """
     checked = GenerationOptions.from_keywords(options)
     if not isinstance(model, Model):
@@ -77,13 +82,14 @@ def _stream(model: Model, request: PreparedRequest) -> Iterator[Chunk]:
     yield from client_of(model).stream(request)
 
 
-def _load_and_stream(source: Source, prompt: PromptLike, options: dict[str, Any]) -> Iterator[Chunk]:
+def _load_and_stream(source: Source, prompt: PromptLike, options: GenerationKeywords) -> Iterator[Chunk]:
     with load(source) as model:
         yield from stream_generate(model, prompt, **options)
 
 
+@shows_options(GenerationOptions)
 def astream_generate(
-    model: Model | Source, prompt: PromptLike | PreparedRequest, **options: Any
+    model: Model | Source, prompt: PromptLike | PreparedRequest, **options: Unpack[GenerationKeywords]
 ) -> AsyncGenerator[Chunk, None]:
     """`stream_generate` for asyncio. Cancelling the task that reads it stops the work, and so does `aclose`.
 
@@ -160,18 +166,22 @@ def count_tokens(model: Model, prompt: PromptLike, **options: Any) -> int:
     return client_of(model).count_tokens(prompt, GenerationOptions.from_keywords(options))
 
 
-def generate(model: Model | Source, prompt: PromptLike, **options: Any) -> str:
-    """The whole reply; see `stream_generate`."""
+@shows_options(GenerationOptions)
+def generate(model: Model | Source, prompt: PromptLike, **options: Unpack[GenerationKeywords]) -> str:
+    """The whole reply to a user message, a list of messages or a list of token ids, as text."""
     return "".join(chunk.text for chunk in stream_generate(model, prompt, **options))
 
 
 @overload
 def batch_generate(
-    model: Model | Source, prompts: Entries, *, details: Literal[True], **options: Any
+    model: Model | Source, prompts: Entries, *, details: Literal[True], **options: Unpack[GenerationKeywords]
 ) -> list[Completion]: ...
 @overload
-def batch_generate(model: Model | Source, prompts: Entries, **options: Any) -> list[str]: ...
-def batch_generate(model: Model | Source, prompts: Entries, *, details: bool = False, **options: Any) -> list[Any]:
+def batch_generate(model: Model | Source, prompts: Entries, **options: Unpack[GenerationKeywords]) -> list[str]: ...
+@shows_options(GenerationOptions)
+def batch_generate(
+    model: Model | Source, prompts: Entries, *, details: bool = False, **options: Unpack[GenerationKeywords]
+) -> list[Any]:
     """The replies to several prompts, decoded together, in the prompts' order: texts, or with `details`, completions.
 
     A prompt may have options of its own: {"prompt": "Hello", "seed": 1}. All are checked before any is computed.

@@ -8,6 +8,20 @@ from typing import Any
 
 from mlxmoe.options import PROMPT_FORMATS, GenerationOptions, LoadOptions, Options
 
+# What those options mean that have no flag, and so no help in `options`.
+_WITHOUT_FLAGS = {
+    "conversations": "the most conversations that keep their prefixes in memory",
+    "cache_scope": "a name; models with different scopes share no prefixes on disk",
+    "on_progress": "a function that is called with each `Progress`",
+    "logits_processors": "functions from the tokens so far and the logits to new logits",
+    "continue_final_message": "continue the assistant's last message, and return only the new text",
+    "tools": "functions that the model may call, in OpenAI's chat form",
+    "tool_choice": "auto, none, required, or a tool's name",
+    "parallel_tool_calls": "allow several calls in one reply",
+    "cache_label": "marks this prompt's prefixes on disk for `forget_prefixes`",
+    "cancel": "a threading.Event; the reply ends once it is set",
+}
+
 
 @dataclass(frozen=True)
 class Option:
@@ -63,7 +77,7 @@ def options_of(kind: type[Options]) -> list[Option]:
 
 def _described(declared: Field[Any]) -> Option:
     rule = declared.metadata["rule"]
-    text = declared.metadata["help"] or ""
+    text = declared.metadata["help"] or _WITHOUT_FLAGS.get(declared.name, "")
     metavar, _, rest = text.partition(": ")
     has_metavar = metavar.isupper()
     return Option(
@@ -75,7 +89,7 @@ def _described(declared: Field[Any]) -> Option:
         names=PROMPT_FORMATS if declared.name == "prompt_format" else (),
         metavar=metavar if has_metavar else None,
         aliases=declared.metadata["aliases"],
-        has_flag=bool(text),
+        has_flag=declared.metadata["help"] is not None,
     )
 
 
