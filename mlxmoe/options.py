@@ -227,6 +227,7 @@ class LoadOptions(Options):
     low_priority_prefetch: bool = _option(True, _SWITCH, "on macOS, let reads ahead give way to other reads")
     keep_awake: bool = _option(True, _SWITCH, "keep the GPU's clock up while decoding waits, which costs power")
     large_command_buffers: bool = _option(True, _SWITCH, "give the GPU a decode step in a few large command buffers")
+    fused_step: str = _option("auto", _one_of("auto", "on", "off"), "for Metal; auto checks and times it first")
     compile: bool = _option(True, _SWITCH, "compile the mlx back end's stateless blocks for decoding")
     tuned: bool = _option(True, _SWITCH, "use what `mlxmoe tune` has found for this model")
     threads: int | None = _option(None, _whole(1, 256), "of the native kernels (default: one for each core)")

@@ -68,7 +68,8 @@ def run(source: str, options: dict[str, Any], job: Job) -> Run:
             for sample in samples:
                 sample.update(subject.speculate(job.prompts[sample["prompt"]], job.workload.max_tokens))
         time_sampling(subject, job, samples)
-        stats, tuned = model.stats(), engine_of(model).runner.model.load_plan.tuned
+        stats = model.stats()
+        loaded = engine_of(model).runner.model
     facts = {"backend": stats.backend, "placement": stats.placement, "expert_bytes": stats.expert_bytes}
-    facts |= {"direct_io": stats.direct_io, "tuned": tuned}
+    facts |= {"direct_io": stats.direct_io, "tuned": loaded.load_plan.tuned, "decode_step": loaded.decode_step}
     return facts | {"ranks": list(map(asdict, stats.ranks)), "samples": samples}

@@ -80,7 +80,8 @@ def _about(run: Run) -> str:
         where = "mapped" if run["placement"] == "mapped" else f"streamed through {format_size(run['expert_bytes'])}"
         given = [f"{name}={value}" for name, value in run["options"].items() if name != "cache"]
         given += [f"{name}={value} (tuned)" for name, value in run.get("tuned", {}).items()]
-        return f": {', '.join([run['backend'], where, *given])}"
+        step = f"; the decode step is {run['decode_step']}" if run.get("decode_step") else ""
+        return f": {', '.join([run['backend'], where, *given])}{step}"
     if run["engine"] == "llama-bench":
         return (
             f": build {run['build']}, {run['backend']}, {run['threads']} threads {' '.join(run['arguments'])}".strip()

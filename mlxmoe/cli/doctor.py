@@ -19,11 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_mac()
     from mlxmoe.cli import selftest
+    from mlxmoe.decoders.fused.verdicts import all_verdicts
 
     facts = _facts()
+    decode_steps = [f"{verdict.model}: {verdict.summary}" for verdict in all_verdicts()]
     if not arguments.json:
         for label, value in facts.items():
             print(f"{label.replace('_', ' '):17} {value}")
+        for line in decode_steps:
+            print(f"{'decode step':17} {line}")
         print()
     results = []
     for result in selftest.run_all():
@@ -32,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{'ok  ' if result.passed else 'FAIL'}  {result.name:62} {result.detail}", flush=True)
     failed = sum(not result.passed for result in results)
     if arguments.json:
-        print(json.dumps(facts | {"ok": not failed, "checks": [asdict(result) for result in results]}))
+        checks = [asdict(result) for result in results]
+        print(json.dumps(facts | {"decode_steps": decode_steps, "ok": not failed, "checks": checks}))
     elif not failed:
         print(f"\nAll {len(results)} checks passed.")
     if failed:

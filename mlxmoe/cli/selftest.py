@@ -119,7 +119,7 @@ def _matmul_error(instruction_set: str, exact: bool) -> float:
 def _attention_error(instruction_set: str) -> float:
     from mlxmoe.kernels.native.processor import Processor
     from mlxmoe.kernels.native.program import Frame, Program, Segment
-    from mlxmoe.kernels.recording.layout import Layout
+    from mlxmoe.kernels.recording.layout import BufferLayout
 
     rng, steps, tokens = np.random.default_rng(0), Steps(), 70
     arrays = [rng.standard_normal((tokens, heads, 72), np.float32) / 2 for heads in (4, 2, 2)]
@@ -129,7 +129,7 @@ def _attention_error(instruction_set: str) -> float:
         steps.add("append", [value], numbers=[number])
     y = steps.whole(steps.add("attend", [queries], queries.shape, numbers=(0, 1, 0, -1)))
     inputs = list(map(steps.whole, values))
-    layout, cache = Layout(steps.steps, inputs, [y]), HostCache(steps.cached, "float32")
+    layout, cache = BufferLayout(steps.steps, inputs, [y]), HostCache(steps.cached, "float32")
     cache.make_room(tokens)
     segment = Segment(tokens, [(layer, 0) for layer in cache.layers], None, None)
     frame = Frame(Processor(2, True, instruction_set), Program(steps, layout), [segment], layout.width(), "float32")

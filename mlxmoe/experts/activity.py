@@ -28,11 +28,15 @@ class Routing:
 
 class Activity:
     def __init__(self, experts_per_layer: Sequence[int]) -> None:
+        self._counts = experts_per_layer
+        self.states = np.full((len(experts_per_layer), max(experts_per_layer, default=0)), ON_DISK, np.uint8)
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Set the counts to zero."""
         self.hits = self.misses = self.bytes_read = self.prefetches = self.wasted_prefetches = 0
         self.resident_hits = 0  # those of the hits that were not read ahead for that same use
         self.read_s = 0.0
-        self._counts = experts_per_layer
-        self.states = np.full((len(experts_per_layer), max(experts_per_layer, default=0)), ON_DISK, np.uint8)
         self._firing: dict[int, list[int]] = {}
         self._deferred = Routing([], [])
 

@@ -68,7 +68,7 @@ class ExpertManager:
         self._layers = expert_matrices(checkpoint)
         self._paths = checkpoint.files
         self._history = history.path_for(checkpoint.files, checkpoint.shard_name)
-        self.on_store_change: Callable[[], None] = lambda: None
+        self.on_store_change: list[Callable[[], None]] = []
         self.activity = Activity([layer[0].shape[0] for layer in self._layers])
         self.predictor = Predictor()
         self.kernels: list[ExpertKernel] = []
@@ -118,7 +118,8 @@ class ExpertManager:
     def close_store(self) -> None:
         mx.synchronize()
         self.check_files()  # while the old store, which may hold its own copy of the experts, is still there
-        self.on_store_change()
+        for forget in self.on_store_change:
+            forget()
         self._opened.close()
         if not self.is_streamed:
             self._files.let_pages_go()
@@ -243,7 +244,7 @@ class ExpertManager:
     def close(self) -> None:
         self._opened.close()
         self._containers.clear()
-        self.on_store_change = lambda: None
+        self.on_store_change.clear()
         self.predictor = Predictor()
         if self.is_streamed and self.memory.options.warm_start and self.activity.hits + self.activity.misses:
             history.remember(self._history, self._usage)

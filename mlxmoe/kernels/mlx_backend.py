@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -44,6 +45,14 @@ class MlxBackend:
         self._context = context or ForwardContext()
 
     def layer(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
+        layer = self._layer_for(original, weights, is_head)
+        # What a recording asks of it. The layer itself is the handle of its matrix, or of each head's.
+        *stack, rows, columns = weights.shape
+        matrix = SimpleNamespace(handles=[layer] * math.prod(stack), rows=rows, columns=columns)
+        vars(layer).update(replaces=type(original), matrix=matrix)
+        return layer
+
+    def _layer_for(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
         if isinstance(weights.encoding, Exl3):
             return TrellisLinear(weights)
         if weights.encoding.block:
@@ -151,7 +160,15 @@ def _in_order(arrays: Mapping[str, mx.array]) -> tuple[mx.array, Any, mx.array |
     return arrays["weight"], arrays.get("scales"), arrays.get("biases")
 
 
+@partial(mx.compile, shapeless=True)
+def _multiply_add(y: mx.array, scale: mx.array, bias: mx.array) -> mx.array:
+    """One kernel may round only once. It is always compiled, so that a compiled step has the bits of any other."""
+    return y * scale + bias
+
+
 def _scaled_and_biased(y: mx.array, scale: mx.array | None, bias: mx.array | None, rows: _Rows) -> mx.array:
+    if scale is not None and bias is not None:
+        return _multiply_add(y, scale[rows.experts][..., None, :], bias[rows.experts][..., None, :])
     if scale is not None:
         y = y * scale[rows.experts][..., None, :]
     return y if bias is None else y + bias[rows.experts][..., None, :]
@@ -267,6 +284,8 @@ class _Experts:
         self._activation = mlp.activation
         largest = max(math.prod(each.weights.shape[1:]) for each in (*mlp.gate_up, mlp.down))
         self._most_rows = min(MOST_SORTED_ROWS, MOST_FLOPS // (2 * largest))
+        are_mlxs = all(isinstance(each, _GatheredProduct) for each in (*self._gate_up, self._down))
+        self._vectors_under = SORTED_KERNEL_ROWS * down.shape[0] if are_mlxs else 0  # rows
         blocks = [each.blocks for each in self._gate_up if isinstance(each, _BlockProduct)]
         self._fused = blocks if _is_plain_swiglu(mlp) else []  # up and gate, if one kernel does them and the activation
 
@@ -279,6 +298,11 @@ class _Experts:
             return self._in_groups(x, experts, slots)
         if rows.order is None:
             x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
+        elif self._context.is_decoding and experts.size < self._vectors_under:
+            # Sorting still pays, as rows that share an expert then find it in the GPU's cache. x can stay in place.
+            x = x.reshape(-1, 1, x.shape[-1])
+            tokens = rows.order // experts.shape[-1]
+            own = library.numbers(experts.size, 1)
         else:
             x, tokens, own = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]], None, None  # [rows, 1, D]
         if self._fused and not rows.share_decoding(self._fused[0].count):

@@ -16,6 +16,7 @@ def _with_tokens(shape: Sequence[int], count: int) -> tuple[int, ...]:
 
 def blocks_from(cache: Cache, spans: Sequence[tuple[int, int]], is_last_use: bool) -> list[Blob]:
     """A block for each span of tokens. After its last use the cache is left without arrays."""
+    cache.stand_alone()
     arrays: list[Array] = []
     tree = flatten([vars(layer) for layer in cache.plain], arrays)
     layout = layout_of(arrays)

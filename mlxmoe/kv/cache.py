@@ -1,7 +1,7 @@
 """A sequence's key/value cache: mlx-lm's caches, the tokens that they hold, and ways back to an earlier length."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from mlxmoe.kv.host import HostCache, HostWindow
 from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree
 from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
+from mlxmoe.kv.slab import Slab, SlabPart
 
 SNAPSHOTS = 2
 PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, along axis 2, so a length is all their history
@@ -27,7 +28,8 @@ def leaves(caches: Sequence[Any]) -> Iterator[Any]:
 
 
 def arrays_in(tree: Any) -> list[mx.array]:
-    return [value for value in dict(tree_flatten(tree)).values() if isinstance(value, mx.array)]
+    values = (value.whole if type(value) is SlabPart else value for value in dict(tree_flatten(tree)).values())
+    return [value for value in values if isinstance(value, mx.array)]
 
 
 def arrays_of(caches: Sequence[Any]) -> list[mx.array]:
@@ -52,9 +54,11 @@ class Cache:
         self.tokens: list[int] = []
         self.nbytes = 0
         self.is_intact = True
-        self._leaves = list(leaves(layers))
-        self.plain = [cache for cache in self._leaves if type(cache) in PLAIN]
-        self.stateful = [cache for cache in self._leaves if type(cache) not in PLAIN]
+        self.slab: Slab | None = None  # which holds its arrays while it decodes in a batch
+        self.take_back: Callable[[int], None] | None = None  # how the decoder undoes its last pass, if that was a draft
+        self.leaves = list(leaves(layers))
+        self.plain = [cache for cache in self.leaves if type(cache) in PLAIN]
+        self.stateful = [cache for cache in self.leaves if type(cache) not in PLAIN]
         # A sliding window holds all of its last pass, whatever its size. A recurrent state does not.
         self.can_drop_last = all(type(cache) in (RotatingKVCache, HostWindow) for cache in self.stateful)
         # Of a reply's cache, which the prefix cache will keep.
@@ -93,14 +97,21 @@ class Cache:
         return length - length % BLOCK if self.must_repeat and length != self.prefill_end else length
 
     def arrays(self) -> list[mx.array]:
-        return arrays_of(self._leaves)
+        return arrays_of(self.leaves)
 
     def measure(self) -> int:
-        return sum([cache.nbytes for cache in self._leaves])
+        return sum([cache.nbytes for cache in self.leaves])
+
+    def stand_alone(self) -> None:
+        """Hold its own arrays and nothing else. Anything but the next decode step needs that before it alters them."""
+        if self.slab:
+            self.slab.dissolve()
+        self.slab = None
+        self.take_back = None
 
     def trim_windows(self) -> None:
         """A sliding window keeps all of the last prefill step until its next write, and a snapshot would for good."""
-        for cache in self._leaves:
+        for cache in self.leaves:
             if type(cache) is HostWindow:
                 cache.make_room(0)
             elif type(cache) is RotatingKVCache and cache.keys is not None and cache.keys.shape[2] > cache.max_size:
@@ -111,7 +122,8 @@ class Cache:
 
     def compact(self) -> None:
         """A recurrent state that was last written in a batch is a view, which keeps every other sequence's alive."""
-        for cache in self._leaves:
+        self.stand_alone()
+        for cache in self.leaves:
             if type(cache) is ArraysCache:
                 cache.cache = [None if state is None else mx.contiguous(state) for state in cache.cache]
                 mx.eval(cache.cache)
@@ -121,29 +133,38 @@ class Cache:
         self.return_to(self._empty)
         for cache in self.plain:
             vars(cache).clear()
-        self._leaves, self.nbytes, self.is_intact = [], 0, False
+        self.leaves, self.nbytes, self.is_intact = [], 0, False
 
     def copy(self) -> "Cache":
+        self.stand_alone()
         return copy.deepcopy(self)
 
     def mark(self) -> Mark:
         # A copied array shares its memory until one of the two is written to.
-        states = [cache.offset if type(cache) in PLAIN else copy.deepcopy(vars(cache)) for cache in self._leaves]
+        states = [cache.offset if type(cache) in PLAIN else copy.deepcopy(vars(cache)) for cache in self.leaves]
         return Mark(len(self.tokens), states)
 
     def return_to(self, mark: Mark) -> None:
-        for cache, state in zip(self._leaves, mark.states, strict=True):
+        self.stand_alone()
+        for cache, state in zip(self.leaves, mark.states, strict=True):
             vars(cache).update({"offset": state} if isinstance(state, int) else copy.deepcopy(state))
         self._cut(mark.length)
 
     def drop_last(self, count: int) -> None:
         """Take back some, but not all, of the last pass's tokens. See `can_drop_last`."""
-        for cache in self._leaves:
+        if take_back := self.take_back:
+            self.take_back = None
+            take_back(count)
+        else:
+            self._trim(count)
+        self._cut(len(self.tokens) - count)
+
+    def _trim(self, count: int) -> None:
+        for cache in self.leaves:
             cache.trim(count)
             # It would take what is past its index for the oldest tokens.
             if type(cache) is RotatingKVCache and cache.keys is not None and cache.values is not None:
                 cache.keys, cache.values = cache.keys[:, :, :-count], cache.values[:, :, :-count]
-        self._cut(len(self.tokens) - count)
 
     def _cut(self, length: int) -> None:
         del self.tokens[length:]
@@ -158,7 +179,7 @@ class Cache:
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.
         return all(
-            type(cache) in (*PLAIN, RotatingKVCache, HostWindow) and cache.is_trimmable() for cache in self._leaves
+            type(cache) in (*PLAIN, RotatingKVCache, HostWindow) and cache.is_trimmable() for cache in self.leaves
         )
 
     def _mark_before(self, length: int) -> Mark:
@@ -170,9 +191,10 @@ class Cache:
 
     def shorten(self, length: int) -> None:
         """Keep the first `length` tokens, or as many of them as can be kept."""
+        self.stand_alone()
         excess = len(self.tokens) - length
         if excess > 0 and self._is_trimmable():
-            for cache in self._leaves:
+            for cache in self.leaves:
                 cache.trim(excess)
             self._cut(length)
         elif excess > 0:

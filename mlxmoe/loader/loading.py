@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxmoe.architectures.rope import length_switch
+from mlxmoe.architectures.rope import LengthSwitch, length_switch
 from mlxmoe.decoders.attention_slices import slice_attention
 from mlxmoe.decoders.compiled import CompiledBlocks
 from mlxmoe.decoders.interface import Decoder
@@ -25,9 +25,11 @@ from mlxmoe.kernels.backends import start_backend
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ForwardContext
 from mlxmoe.kv.batched import attend_by_sequence
+from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.quantized import quantized
 from mlxmoe.loader.build import build_model
 from mlxmoe.loader.footprint import ModelProfile, activation_type, examine, is_cast_at_each_use, measure
+from mlxmoe.loader.fusing import StepChoice
 from mlxmoe.loader.tuning import Choices, Tuning
 from mlxmoe.memory.budget import MemoryBudget
 from mlxmoe.memory.footprint import Footprint
@@ -83,6 +85,7 @@ class LoadedModel:
     """It belongs to the thread that made it."""
 
     decoder: Decoder  # unless the checkpoint holds only experts
+    decode_step: str | None = None  # on the mlx back end: which step runs, and why
 
     def __init__(
         self,
@@ -121,6 +124,10 @@ class LoadedModel:
             self.experts = wrap(manager) if wrap else manager
             vocabulary = load_plan.profile.vocabulary
             model = build_model(checkpoint, files, self.backend, manager, self.experts, cast_to, vocabulary, report)
+            choice = None
+            if has_layers and is_mlx and not watch:
+                choice = StepChoice(checkpoint, self.options, activation_type(checkpoint, "mlx", dtype), report)
+                choice.prepare(model, is_spread=bool(wrap))
             if has_layers:
                 self.decoder = decoder = self._make_decoder(model, checkpoint, load_plan, report, watch)
                 if switch := length_switch(model):
@@ -130,6 +137,8 @@ class LoadedModel:
                 opened.callback(delattr, self, "decoder")
             manager.finish_loading()
             self.memory.finish_loading()
+            if choice:
+                self._fuse(choice, decoder, length_switch(model))
             mx.clear_cache()
             self._opened = opened.pop_all()
 
@@ -158,11 +167,22 @@ class LoadedModel:
             watch(model)
         elif backend.is_lazy:
             blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
-            manager.on_store_change = blocks.forget
+            manager.on_store_change.append(blocks.forget)
         by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
         return LibraryDecoder(
             model, profile.ends, self.context, self.memory, by_token, profile.unbatchable_reason, report
         )
+
+    def _fuse(self, choice: StepChoice, layers: Decoder, switch: LengthSwitch | None) -> None:
+        """Decode with the fused step from now on, if that is the choice."""
+        if switch:
+            switch.is_long = False  # for the trial
+        empty = Cache(self.make_cache(), None)
+        fused = choice.decoders(layers, empty, self.load_plan.profile.vocabulary, self.manager, self._may_compile)
+        self.decode_step = choice.summary
+        if fused:
+            self.decoder = LongRopeDecoder(fused[0], fused[1], switch, self.context) if switch else fused[0]
+            self.manager.on_store_change += [each.forget_graphs for each in fused]
 
     def _record(self, model: Any, checkpoint: Checkpoint, load_plan: LoadPlan) -> Decoder:
         from mlxmoe.decoders.recorded.decoder import RecordedDecoder  # which needs the native kernels

@@ -123,6 +123,11 @@ template <typename T> T sqrt(T x) { return __builtin_elementwise_sqrt(x); }
 template <typename T> T rsqrt(T x) { return T(1) / sqrt(x); }
 template <typename T> T exp(T x) { return __builtin_elementwise_exp(x); }
 template <typename T> T log(T x) { return __builtin_elementwise_log(x); }
+template <typename T> T trunc(T x) { return __builtin_elementwise_trunc(x); }
+inline float sin(float x) { return __builtin_sinf(x); }
+inline float cos(float x) { return __builtin_cosf(x); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+inline float pow(float x, float y) { return __builtin_powf(x, y); }
 template <typename T> T fma(T a, T b, T c) { return __builtin_elementwise_fma(a, b, c); }
 inline uint popcount(uint x) { return __builtin_popcount(x); }
 template <typename T> T select(T no, T yes, bool condition) { return condition ? yes : no; }
@@ -137,6 +142,7 @@ namespace precise = ::metal;
 // `line` tells one call from another, so that threads that have diverged are noticed.
 #define SHIM_LINE int line = __builtin_LINE()
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
 inline void threadgroup_barrier(mem_flags, SHIM_LINE) { shim::wait_for_threadgroup(line); }
 inline void simdgroup_barrier(mem_flags, SHIM_LINE) { shim::shuffle(0, 0, line); }
 

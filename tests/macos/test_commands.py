@@ -76,7 +76,7 @@ def test_doctor_finds_just_what_the_stand_in_lacks(mac, capsys, monkeypatch):
 def test_a_kernel_that_fails_asks_for_doctors_output(mac, tmp_path):
     path, reports = write_gguf(tmp_path / "model.gguf", *tiny_gguf(tmp_path / "mlx", kind_of=lambda _: "Q4_0")), []
     mlxmoe.load(path, on_progress=reports.append).close()
-    (warning,) = (report.message for report in reports if report.stage == "warning")
+    warning = next(report.message for report in reports if report.stage == "warning")
     assert warning.startswith("NOT RUNNING Q4_0 AS STORED")
     assert "`mlxmoe doctor`" in warning
 

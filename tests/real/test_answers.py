@@ -65,6 +65,14 @@ def test_granite_on_the_stand_in_mac(mac, shared_data, placement):
 
 
 @pytest.mark.real
+def test_granite_with_the_fused_step(metal_kernel, shared_data):
+    case = json.loads((shared_data / REFERENCES[GRANITE]).read_text("utf-8"))["greedy"][0]
+    with mlxmoe.load(GRANITE, backend="mlx", dtype="float32", fused_step="on", cache="1GB") as model:
+        chunks = list(mlxmoe.stream_generate(model, case["prompt_tokens"], max_tokens=6, speculate=False))
+    assert [chunk.token for chunk in chunks] == case["tokens"][:6]
+
+
+@pytest.mark.real
 def test_placement_never_changes_granites_logits():
     by_backend = []
     for backend in BACKENDS:

@@ -74,7 +74,6 @@ class Pauses:
         self._effects = effects
         self._caches = caches
         self._dtype = dtype
-        self._device = mx.default_device()  # the tape changes it
 
     def call(self, module: nn.Module, twin: nn.Module, *positional: Any, **keywords: Any) -> Any:
         """What `module` would return. Its `twin` has the stand-ins for the layers that stay in the program."""
@@ -107,10 +106,9 @@ class Pauses:
 
         for leaf in arguments.leaves:
             self._caches.give_to_library(leaf)
-        with mx.stream(self._device):
-            dtypes = [self._dtype if mx.issubdtype(x.dtype, mx.floating) else x.dtype for x in arguments.arrays]
-            zeros = [mx.zeros(x.shape, dtype) for x, dtype in zip(arguments.arrays, dtypes, strict=True)]
-            return probe(module, _plain_layers(twin), zeros, call)
+        dtypes = [self._dtype if mx.issubdtype(x.dtype, mx.floating) else x.dtype for x in arguments.arrays]
+        zeros = [mx.zeros(x.shape, dtype) for x, dtype in zip(arguments.arrays, dtypes, strict=True)]
+        return probe(module, _plain_layers(twin), zeros, call)
 
     def _pause(self, purpose: RunModule, inputs: list[mx.array], samples: list[Any]) -> list[mx.array]:
         """Promise the pause's outputs, which have the shapes of the samples."""

@@ -24,6 +24,7 @@ from mlxmoe.decoders.recorded.recurrence import Recurrence, use_plain_convolutio
 from mlxmoe.decoders.taps import Ends, TappedCall, Taps
 from mlxmoe.experts.prediction import Predictor
 from mlxmoe.kernels.recording.layout import BufferLayout
+from mlxmoe.kernels.recording.on_cpu import as_on_a_cpu
 from mlxmoe.kernels.recording.steps import Buffer, Step, Steps, Unrecordable, Value, fresh
 from mlxmoe.kernels.recording.tape import Tape
 from mlxmoe.patches import ATTENTION, Redirection, override
@@ -182,6 +183,7 @@ class _Recorder:
             for number in sparsity.sparse_mlps:
                 twin.layers[number].feed_forward = partial(self._run_mlp, number)
 
+    @as_on_a_cpu()  # so that the copies of MLX's modules have its stand-ins
     def _redirection(self) -> Redirection:
         fast = SimpleNamespace(**vars(mx.fast) | {ATTENTION: lambda *given, **named: self._attend(*given, **named)})
         stand_ins = Recurrence(self._tape).stand_ins()

@@ -73,11 +73,11 @@ def kernel_error(encoding: Subject, dtype: str) -> float:
 
 
 def _record(encoding: Subject, dtype: str) -> Path:
-    return cache_folder("kernels") / hashlib.sha256(repr((_setting(), encoding, dtype)).encode()).hexdigest()[:32]
+    return cache_folder("kernels") / hashlib.sha256(repr((setting(), encoding, dtype)).encode()).hexdigest()[:32]
 
 
 @cache
-def _setting() -> tuple[object, ...]:
+def setting() -> tuple[object, ...]:
     """All that a verdict depends on: the chip, the system with its Metal compiler, the libraries, and this folder."""
     own = sorted((file.name, file.read_bytes()) for file in files(__package__).iterdir() if file.is_file())
     system = machine.chip(), machine.has_gpu(), platform.platform(), platform.version()

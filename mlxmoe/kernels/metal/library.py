@@ -11,11 +11,26 @@ LANES = 32  # of a SIMD group
 
 
 @cache
-def kernel(name: str, inputs: tuple[str, ...], output: str, variant: str = "", definitions: str = "") -> Any:
-    """`family_job.metal` is the body, and `family_shared.metal` the header. Each variant has its own definitions."""
+def kernel(
+    name: str,
+    inputs: tuple[str, ...],
+    outputs: str | tuple[str, ...],
+    variant: str = "",
+    definitions: str = "",
+    body: str | None = None,
+) -> Any:
+    """The kernel named `family_job`. Each variant has its own definitions.
+
+    Its header is `family_shared.metal`. Its body is `family_job.metal`, unless one is given.
+    """
     family = name.partition("_")[0]
-    header, source = (files(__package__).joinpath(f"{part}.metal").read_text() for part in (f"{family}_shared", name))
-    return mx.fast.metal_kernel(f"mlxmoe_{name}{variant}", list(inputs), [output], source, header=definitions + header)
+    header = definitions + _read(f"{family}_shared")
+    output_names = [outputs] if isinstance(outputs, str) else list(outputs)
+    return mx.fast.metal_kernel(f"mlxmoe_{name}{variant}", list(inputs), output_names, body or _read(name), header)
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.metal").read_text()
 
 
 @lru_cache(maxsize=32)

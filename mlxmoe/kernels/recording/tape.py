@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxmoe.kernels.encodings import Shape
+from mlxmoe.kernels.recording.on_cpu import as_on_a_cpu
 from mlxmoe.kernels.recording.primitives import Primitive, lower
 from mlxmoe.kernels.recording.steps import Steps, Unrecordable, Value, constant
 
@@ -51,7 +52,7 @@ class Tape:
             return self._kept
 
         try:
-            with mx.stream(mx.cpu):  # where `mx.fast` is made of plain primitives
+            with as_on_a_cpu():
                 mx.export_function(self._note, traced, mx.array(0.0))
         except Unrecordable:
             raise
