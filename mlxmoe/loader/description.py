@@ -15,7 +15,8 @@ from mlxmoe.experts.layers import expert_matrices
 from mlxmoe.formats.checkpoint import Checkpoint, Matrix
 from mlxmoe.hub.source import Source
 from mlxmoe.kernels.backends import choose_backend
-from mlxmoe.loader.loading import plan_load
+from mlxmoe.loader.footprint import examine
+from mlxmoe.loader.loading import LoadPlan, plan_load
 from mlxmoe.loader.tuning import Tuning
 from mlxmoe.memory.plan import make_plan
 from mlxmoe.memory.promises import memory_now
@@ -117,8 +118,18 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
         context_limit=context,
         plan=summary,
         copy_bytes=copy_size(stored, conversion) if conversion else 0,
-        fallbacks=profile.describe_fallbacks(),
+        fallbacks=_fallbacks(checkpoint, load_plan),
     )
+
+
+def _fallbacks(checkpoint: Checkpoint, load_plan: LoadPlan) -> list[str]:
+    """The parts of the model that run as the library's code, each with the reason."""
+    profile = load_plan.profile
+    if load_plan.needs.on_gpu:  # its decode step replays the same recording, which its memory plan does not need
+        profile = examine(checkpoint, "native", load_plan.options, may_record=True)
+    if profile.unrecordable_reason:
+        return [f"the whole model, because {profile.unrecordable_reason}"]
+    return list(map(str, profile.fallbacks))
 
 
 def _lookup_bytes(checkpoint: Checkpoint, matrices: dict[str, Matrix], vocabulary: int) -> int:

@@ -69,12 +69,6 @@ class ModelProfile:
     fallbacks: Sequence[Fallback]  # the modules of a recording that run as the library's code
     short_context: int | None  # the longest sequence that has LongRoPE's short factors
 
-    def describe_fallbacks(self) -> list[str]:
-        """The parts of the model that run as the library's code, each with the reason."""
-        if self.unrecordable_reason:
-            return [f"all but its matrices, because {self.unrecordable_reason}"]
-        return list(map(str, self.fallbacks))
-
 
 def activation_type(checkpoint: Checkpoint, backend: str, dtype: str | None) -> str:
     # A processor has no fast 16-bit arithmetic, so there is nothing to gain from it.

@@ -1,5 +1,7 @@
 """Modules that run as the library's code within a recorded model, against mlx-lm's own model."""
 
+from types import SimpleNamespace
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -96,6 +98,8 @@ def test_a_modules_products_are_left_to_the_program(tmp_path, monkeypatch):
     said = "DeepseekV32Attention (2 of them), because it reads its cache in a way of its own"
     assert sum(said in report.message for report in reports) == 1
     assert mlxmoe.describe(folder, backend="native").fallbacks == [said]
+    monkeypatch.setattr("mlxmoe.loader.footprint.machine", SimpleNamespace(has_gpu=lambda: True))
+    assert mlxmoe.describe(folder, backend="mlx").fallbacks == [said]
 
 
 def test_a_product_whose_input_or_result_is_altered_in_place_stays_in_its_module():
