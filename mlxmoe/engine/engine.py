@@ -52,7 +52,7 @@ class Engine:
     def add(self, request: Request, reader: Reader) -> Sequence:
         runner = self.runner
         options = request.options
-        on_device = runner.uses_device
+        on_device = runner.model.backend.queues_work
         sequence = Sequence(
             request=request,
             reader=reader,
@@ -62,7 +62,7 @@ class Engine:
                 options, request.tokens, request.end_tokens, runner.vocabulary, on_device, request.make_constraint
             ),
             own_stats={"prompt_tokens": len(request.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
-            must_repeat=runner.model.backend.is_lazy and _has_one_right_reply(options),
+            must_repeat=runner.model.backend.rounds_by_shape and _has_one_right_reply(options),
             cache_label=label_named(options.cache_label),
             drafter=self._speculator.new_drafter(request),
         )

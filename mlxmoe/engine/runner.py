@@ -52,8 +52,7 @@ class ModelRunner:
         self._manager = model.manager
         self.memory = model.memory
         self.kv = KVCacheManager(model.make_cache, model.memory, model.options, disk)
-        self.uses_device = model.backend.is_lazy  # passes are queued for it, and tokens are sampled there
-        self._submitter = GraphSubmitter(model.load_plan, model.context) if self.uses_device else Submitter()
+        self._submitter = GraphSubmitter(model.load_plan, model.context) if model.backend.queues_work else Submitter()
         self._steps = 0
         self._short_context = model.load_plan.profile.short_context or sys.maxsize
 
@@ -64,7 +63,7 @@ class ModelRunner:
     @property
     def can_look_ahead(self) -> bool:
         """Whether a step can be queued behind the last. Otherwise it runs as it is built."""
-        return self.uses_device and not self.model.experts.reads_back
+        return self.model.backend.queues_work and not self.model.experts.reads_back
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this many tokens has LongRoPE's long factors."""

@@ -97,7 +97,7 @@ class ExpertManager:
             self._warn(self.plan.warning)
         if self.is_streamed and options.warm_start and options.prefetch:
             history.recall(self._history, self._usage, self._report)
-        self.memory.register_experts(self, uses_mlx_memory=backend.is_lazy)
+        self.memory.register_experts(self, uses_mlx_memory=backend.needs_mlx_buffers)
         self._make_store()
 
     def finish_loading(self) -> None:
@@ -110,7 +110,7 @@ class ExpertManager:
 
     def filled_bytes(self) -> int:
         planned = self.plan.expert_bytes
-        if self._backend.is_lazy or not planned:
+        if self._backend.needs_mlx_buffers or not planned:
             return planned
         share_in_memory = (self.activity.states == IN_MEMORY).mean()  # a native pool takes memory only as it fills
         return min(planned, int(self.memory.needs.experts * share_in_memory))
@@ -138,7 +138,7 @@ class ExpertManager:
         if self.is_streamed:
             self.store = self._stream()
         else:
-            self.store = MappedStore(self._files, self._layers, self._usage, self.activity, self._backend.is_lazy)
+            self.store = MappedStore(self._files, self._layers, self._usage, self.activity, self._backend)
         self._opened.callback(self.store.close)
         self._opened.callback(self.kernels.clear)
         self._fit_store()
@@ -152,7 +152,7 @@ class ExpertManager:
     def _stream(self) -> StreamedStore:
         memory = self.memory
         options = memory.options
-        is_lazy = self._backend.is_lazy
+        is_dense = self._backend.needs_mlx_buffers
         direct = self.plan.exceeds_memory if options.direct_io is None else options.direct_io
         self._source = source = PieceReader(self._files, self._paths, direct)
         self._opened.callback(source.close)
@@ -161,9 +161,9 @@ class ExpertManager:
         self._is_direct = source.is_direct
         self.activity.states[:] = ON_DISK
         spare = memory.needs.working + memory.needs.freed_buffers  # between passes
-        pools = make_pools(self._layers, memory.full_pool_bytes, spare, self._usage, source.block, is_dense=is_lazy)
+        pools = make_pools(self._layers, memory.full_pool_bytes, spare, self._usage, source.block, is_dense=is_dense)
         cache = ExpertCache(self._layers, pools, self._reader(), self._usage, self.activity)
-        return StreamedStore(cache, self._usage, self.activity, options, self.context, is_lazy)
+        return StreamedStore(cache, self._usage, self.activity, options, self.context, self._backend)
 
     def _reader(self) -> Reader:
         options = self.memory.options

@@ -13,7 +13,7 @@ from mlxmoe.formats.checkpoint import Matrix
 from mlxmoe.formats.files import Files, can_share
 from mlxmoe.formats.tensors import Ragged, Stored, Tensor
 from mlxmoe.kernels.dtypes import HostArray, to_host
-from mlxmoe.kernels.interface import ExpertKernel, Weights
+from mlxmoe.kernels.interface import Backend, ExpertKernel, Weights
 
 Predict = Callable[[], Guess | None]  # the next layer's likely experts, if they are wanted
 
@@ -65,9 +65,9 @@ class JoinedWeights(MappedWeights):
         return self._converted(self._files.load_joined(stacks))
 
 
-def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights]:
+def _weights_of(files: Files, layer: Layer, backend: Backend) -> list[MappedWeights]:
     # Scales are about a ninth of the bytes, so copying those is no reason to copy the rest.
-    is_copied = is_lazy and not all(can_share(matrix.parts.get("weight")) for matrix in layer[:-1])
+    is_copied = backend.needs_mlx_buffers and not all(can_share(matrix.parts.get("weight")) for matrix in layer[:-1])
     products = by_product(layer, may_join=is_copied)
     return [JoinedWeights(files, each) if len(each) > 1 else MappedWeights(files, each[0]) for each in products]
 
@@ -75,10 +75,12 @@ def _weights_of(files: Files, layer: Layer, is_lazy: bool) -> list[MappedWeights
 class MappedStore:
     reads_back = False
 
-    def __init__(self, files: Files, layers: Sequence[Layer], usage: Usage, activity: Activity, is_lazy: bool) -> None:
+    def __init__(
+        self, files: Files, layers: Sequence[Layer], usage: Usage, activity: Activity, backend: Backend
+    ) -> None:
         self._usage, self._activity = usage, activity
         activity.states[:] = IN_MEMORY
-        self._weights = [_weights_of(files, layer, is_lazy) for layer in layers]
+        self._weights = [_weights_of(files, layer, backend) for layer in layers]
 
     @property
     def was_copied(self) -> bool:

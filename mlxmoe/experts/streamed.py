@@ -17,7 +17,7 @@ from mlxmoe.experts.prediction import Guess, likely_experts
 from mlxmoe.experts.prefetch import Prefetcher
 from mlxmoe.experts.read_requests import Load, Priority
 from mlxmoe.kernels.dtypes import HostArray
-from mlxmoe.kernels.interface import ExpertKernel, ForwardContext, Weights
+from mlxmoe.kernels.interface import Backend, ExpertKernel, ForwardContext, Weights
 from mlxmoe.kernels.mlx_backend import SORT_FROM
 from mlxmoe.options import LoadOptions
 
@@ -36,13 +36,13 @@ class StreamedStore:
         activity: Activity,
         options: LoadOptions,
         context: ForwardContext,
-        is_lazy: bool,
+        backend: Backend,
     ) -> None:
         self.cache = cache
         self._usage = usage
         self._activity = activity
         self._context = context
-        self._is_lazy = is_lazy
+        self._queues_work = backend.queues_work
         self._prefetcher = Prefetcher()
         self._awake = KeepAwake()
         self._windows: list[int] = []  # by layer: the most reads that it has under way
@@ -55,8 +55,8 @@ class StreamedStore:
     def configure(self, options: LoadOptions) -> None:
         self._early_submit = options.early_submit
         self._prefetches = options.prefetch
-        self._builds_ahead = options.build_ahead and self._is_lazy
-        self._keeps_awake = options.keep_awake and self._is_lazy and machine.has_gpu()
+        self._builds_ahead = options.build_ahead and self._queues_work
+        self._keeps_awake = options.keep_awake and self._queues_work and machine.has_gpu()
         self._awake.stop()
 
     def resize(self, share: float) -> None:
@@ -67,7 +67,7 @@ class StreamedStore:
         pools = self.cache.pools
         self._windows = [_window(pool, sum(each.slots for each in set(pools))) for pool in pools]
         # Layers stop reading back only once they are whole, so a GPU gains from filling a pool that has the room.
-        self._fills_up = self._is_lazy and self._prefetches and all(pool.holds_all for pool in pools)
+        self._fills_up = self._queues_work and self._prefetches and all(pool.holds_all for pool in pools)
 
     @property
     def reads_back(self) -> bool:
@@ -204,7 +204,7 @@ class StreamedStore:
 
     def run(self, layer: int, kernel: ExpertKernel, x: mx.array, experts: mx.array, predict: Predict) -> mx.array:
         absent = self.cache.absent
-        may_skip_wait = self._is_lazy and not self._gains_from_reading_back(experts)
+        may_skip_wait = self._queues_work and not self._gains_from_reading_back(experts)
         guess = None if may_skip_wait and not absent[layer] else predict()
         self._ahead.settle(experts, guess)  # which may evict this layer's experts, so it comes first
         if may_skip_wait and not absent[layer]:
@@ -251,7 +251,7 @@ class StreamedStore:
         return mx.concatenate(results)[mx.array(order)].reshape(*experts.shape, -1)
 
     def _submitted(self, result: mx.array) -> mx.array:
-        if self._is_lazy:
+        if self._queues_work:
             self._pending.append(result)
             if self._early_submit:
                 mx.async_eval(result)

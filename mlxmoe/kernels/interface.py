@@ -85,7 +85,9 @@ class ForwardContext:
 
 class Backend(Protocol):
     name: str
-    is_lazy: bool  # builds a graph to run later, so the next token's can be queued early
+    queues_work: bool  # a pass is a graph that a device computes later, so the next can be built meanwhile
+    needs_mlx_buffers: bool  # for weights; a buffer is in memory whole or not at all, and cannot have gaps
+    rounds_by_shape: bool  # a token's result may depend on what else is in its pass
 
     def layer(self, original: nn.Module, weights: Weights, is_head: bool) -> nn.Module:
         """The layer to use for one of mlx-lm's that holds a matrix. Its other parameters are loaded afterwards."""

@@ -38,7 +38,9 @@ MOST_FLOPS = 1_500_000_000_000  # of one dispatch: about a second on an M1. macO
 
 class MlxBackend:
     name = "mlx"
-    is_lazy = True
+    queues_work = True
+    needs_mlx_buffers = True
+    rounds_by_shape = True
 
     def __init__(self, dtype: str | None, context: ForwardContext | None = None) -> None:
         self._dtype = mlx_type(dtype) if dtype else None

@@ -75,10 +75,10 @@ def build_model(
         manager.add(container, names)
         put(model, path, ExpertLayer(container, partial(experts.run, number)))
         for name in names:
-            if not (backend.is_lazy or manager.is_streamed):  # Metal brings in the whole of a buffer by itself
+            if not (backend.needs_mlx_buffers or manager.is_streamed):  # Metal brings in a whole buffer by itself
                 for part in checkpoint.matrices[f"{path}.{name}"].parts.values():
                     files.touch(part)  # type: ignore[arg-type]
             finished(f"{path}.{name}")
 
     model.eval()
-    return with_settled_submissions(model) if backend.is_lazy else model
+    return with_settled_submissions(model) if backend.queues_work else model

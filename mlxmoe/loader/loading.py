@@ -156,7 +156,7 @@ class LoadedModel:
         if reason := profile.unrecordable_reason:
             report(Progress("note", f"Only this model's matrices run natively, which is slower, because {reason}."))
         model = backend.adapt(model)
-        if backend.is_lazy:
+        if backend.queues_work:
             slice_attention(model, self.context, load_plan.needs.slice_scores or None)
         if not profile.unbatchable_reason:
             attend_by_sequence(model)
@@ -165,10 +165,10 @@ class LoadedModel:
         manager.predictor.learn(model, list(checkpoint.expert_layers))
         if watch:
             watch(model)
-        elif backend.is_lazy:
+        elif backend.queues_work:
             blocks = CompiledBlocks(model, manager.activity, self._may_compile, self._may_compile_experts)
             manager.on_store_change.append(blocks.forget)
-        by_token = not backend.is_lazy and not watch  # a model that is watched gives no replies
+        by_token = not backend.rounds_by_shape and not watch  # a model that is watched gives no replies
         return LibraryDecoder(
             model, profile.ends, self.context, self.memory, by_token, profile.unbatchable_reason, report
         )

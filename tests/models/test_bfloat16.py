@@ -46,7 +46,7 @@ def decoding_error(model, expected):
 
 def lose_experts_in_decoding(monkeypatch, model):
     loaded = model._runner.model
-    if loaded.backend.is_lazy:
+    if loaded.backend.name == "mlx":
         run = mlx_backend._Experts.__call__
         monkeypatch.setattr(
             mlx_backend._Experts, "__call__", lambda *given: run(*given) * (not loaded.context.is_decoding)

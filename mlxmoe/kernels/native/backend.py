@@ -14,7 +14,9 @@ from mlxmoe.kernels.native.processor import Matrices, Processor
 
 class NativeBackend:
     name = "native"
-    is_lazy = False
+    queues_work = False
+    needs_mlx_buffers = False
+    rounds_by_shape = False
 
     def __init__(self, dtype: str | None, threads: int, context: ForwardContext) -> None:
         self.cpu = Processor(threads, exact=dtype == "float32")
