@@ -84,7 +84,8 @@ class BuildAhead:
         # Zeros are valid slots, so even a graph that is abandoned reads nothing out of bounds.
         buffer = mx.array(np.zeros((1, *experts.shape), np.uint32))
         slots = buffer.squeeze(0)
-        self._open = _OpenLayer(layer, experts, guess, submitted, slots, np.asarray(buffer).reshape(-1))
+        blank = np.frombuffer(buffer, np.uint32)  # type: ignore[call-overload]
+        self._open = _OpenLayer(layer, experts, guess, submitted, slots, blank)
         result = kernel(x, experts, slots)
         self._pending.append(result)
         return result

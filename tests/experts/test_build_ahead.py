@@ -158,7 +158,7 @@ def calls_while_the_gpu_is_idle(model, monkeypatch):
         counts.append(0)
         sys.setprofile(count)
 
-    def submit(*arrays, submit=mx.async_eval):
+    def submitting(*arrays, submit=mx.async_eval):
         sys.setprofile(None)
         submit(*arrays)
 
@@ -167,7 +167,7 @@ def calls_while_the_gpu_is_idle(model, monkeypatch):
     misses = model.stats().expert_misses
     with monkeypatch.context() as patch:
         patch.setattr(mx, "eval", wait)
-        patch.setattr(mx, "async_eval", submit)
+        patch.setattr(mx, "async_eval", submitting)
         model.forward([7], cache)
     model._thread.call(lambda: sys.setprofile(None))
     assert model.stats().expert_misses == misses
@@ -232,13 +232,21 @@ def test_a_failed_step_does_not_keep_the_pool_alive(tmp_path, monkeypatch):
         assert before - mx.get_active_memory() > 0.9 * pool
 
 
+def submit(hidden):
+    mx.async_eval(hidden)
+
+
+def submit_through_a_helper(hidden):
+    submit(hidden)
+
+
 def test_a_family_may_submit_its_layers_itself(deep, opened, monkeypatch):
     expected = expected_logits(deep, "reply")
     original = mlx_lm_olmoe.TransformerBlock.__call__
 
     def submitting(layer, x, mask, cache):
         hidden = original(layer, x, mask, cache)
-        mx.async_eval(hidden)
+        submit_through_a_helper(hidden)
         return hidden
 
     monkeypatch.setattr(mlx_lm_olmoe.TransformerBlock, "__call__", submitting)

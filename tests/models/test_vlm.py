@@ -12,6 +12,7 @@ import pytest
 import mlxmoe
 from mlxmoe.kv.cache import SNAPSHOTS
 from tests.support import tiny
+from tests.support.decode_steps import decode, gpu
 from tests.support.prefixes import UNSEEDED
 from tests.support.published import FAMILIES, VOCABULARY, YARN, needs_vlm
 from tests.support.running import BACKENDS, refuses
@@ -75,6 +76,17 @@ def test_prefixes_and_batches_do_not_change_replies(published):
     assert reused[-1].stats.cached_tokens > 20
     tiny.assert_close(logprobs(reused), fresh)
     tiny.assert_close(logprobs(beside), alone)
+
+
+@pytest.mark.torch
+def test_streamed_steps_that_are_built_ahead_change_no_bit(published):
+    """These families submit and read arrays in mid-pass."""
+    folder, _ = published.original()
+    options = {"backend": "mlx", "dtype": "float32", "compile": False}
+    cache = mlxmoe.describe(folder, **options).expert_bytes * 2 // 3
+    with mlxmoe.load(folder, **options) as mapped, mlxmoe.load(folder, cache=cache, **options) as streamed, gpu("fast"):
+        for work in ("reply", "batch", "draft"):
+            tiny.assert_same(decode(streamed, work, steps=2), decode(mapped, work, steps=2))
 
 
 @pytest.mark.torch
