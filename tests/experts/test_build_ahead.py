@@ -21,6 +21,7 @@ from tests.support import tiny
 from tests.support.decode_steps import decode, gpu, step
 from tests.support.device import watching
 from tests.support.families import EXPERTS
+from tests.support.metal_shim import metal_source
 from tests.support.running import refuses, smallest_cache, until
 
 LAYERS = 4
@@ -132,6 +133,21 @@ def test_other_kinds_of_layer_change_no_bit(tmp_path, opened, family, work):
         logits = decode(model, work)
     assert opened
     tiny.assert_same(logits, expected_logits(folder, work))
+
+
+@metal_source
+@pytest.mark.usefixtures("metal_kernel")
+def test_the_fused_step_changes_no_bit(deep, opened):
+    with load(deep, experts="mapped", fused_step="on") as mapped:
+        expected = logits_by_work(mapped)
+    with load(deep, slots=12, fused_step="on") as model:
+        for logits, right in zip(logits_by_work(model), expected, strict=True):
+            tiny.assert_same(logits, right)
+    assert opened
+
+
+def logits_by_work(model):
+    return [decode(model, work, steps=3) for work in ("reply", "batch", "draft")]
 
 
 def test_a_step_has_the_mapped_models_operations_and_waits_once_a_layer(deep):
