@@ -22,7 +22,8 @@ def gpu(speed):
 
 
 def step(model, caches, tokens, stop_on=()):
-    batch = Batch(caches, tokens, wants_logits=True, stop_on=stop_on, is_draft=len(tokens[0]) > 1)
+    # A redone draft is decoded as a draft is, but needs no sampler.
+    batch = Batch(caches, tokens, wants_logits=True, stop_on=stop_on, is_redone=len(tokens[0]) > 1)
     return model._thread.call(lambda: np.array(model._runner.forward(batch).logits))
 
 
