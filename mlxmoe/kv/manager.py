@@ -18,7 +18,7 @@ from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree, keys_of
 from mlxmoe.kv.ledger import CacheLedger, Demand
 from mlxmoe.kv.prefix_cache import FREE_TOKENS
 from mlxmoe.kv.reuse import PrefixStore
-from mlxmoe.kv.snapshots import INTERVAL, LIKELY, WITHIN, SnapshotRecorder, has_small_checkpoints, plan_checkpoints
+from mlxmoe.kv.snapshots import INTERVAL, LIKELY, WITHIN, SnapshotRecorder, has_small_snapshots, plan_snapshots
 from mlxmoe.memory.budget import MemoryBudget
 from mlxmoe.memory.chunks import CHUNK
 from mlxmoe.memory.consumers import CacheUsage
@@ -37,7 +37,7 @@ class KVCacheManager:
         self._make_layers = make_layers
         self._memory = memory
         self._open = CacheLedger(memory.needs)
-        self._has_small_snapshots = has_small_checkpoints(sample)
+        self._has_small_snapshots = has_small_snapshots(sample)
         self._keeps_replies = options.routers is None  # sparsity alters decoding, and not prefill
         # These two are as of the last change, and any thread may read them.
         self.nbytes = 0
@@ -330,4 +330,4 @@ def _planned_snapshots(cache: Cache, tokens: Sequence[int], controls: Collection
     if cache.must_repeat:
         likely = {position - position % BLOCK for position in likely} | {cache.prefill_end}
         controls = ()
-    return plan_checkpoints(tokens, len(cache), controls, likely)
+    return plan_snapshots(tokens, len(cache), controls, likely)

@@ -1,8 +1,8 @@
 """The state of sliding and recurrent layers at a position, which their caches would otherwise write over.
 
-A streamed model reads nearly every expert in each pass, so passes do not end at checkpoints. A recorded model's own
+A streamed model reads nearly every expert in each pass, so passes do not end at snapshots. A recorded model's own
 caches keep what is needed, and so do the layers that recurrent_snapshots.py knows. Any other model is called in pieces
-that end at the checkpoints.
+that end at the snapshots.
 """
 
 import copy
@@ -19,15 +19,13 @@ from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.host import HostState, HostWindow
 
-INTERVAL = 256  # the most tokens between two checkpoints
+INTERVAL = 256  # the most tokens between two snapshots
 CLOSEST = 64  # the fewest between those at messages
 # How likely a later prompt is to part there: within a message, at one, and where this one ends or another has parted.
 WITHIN, AT_MESSAGE, LIKELY = 0.25, 1.0, 4.0
 
 
-def plan_checkpoints(
-    tokens: Sequence[int], start: int, controls: Collection[int], likely: set[int]
-) -> dict[int, float]:
+def plan_snapshots(tokens: Sequence[int], start: int, controls: Collection[int], likely: set[int]) -> dict[int, float]:
     """Positions after `start`, each with its likelihood. A message ends where a control token follows text."""
     planned, last = {}, start
     for at in range(start + 1, len(tokens)):
@@ -40,7 +38,7 @@ def plan_checkpoints(
     return planned
 
 
-def has_small_checkpoints(cache: Cache) -> bool:
+def has_small_snapshots(cache: Cache) -> bool:
     """Whether they hold only windows and recurrent states. Any other kind of cache is kept whole."""
     return all(type(layer) in (ArraysCache, HostState, HostWindow) or _is_window(layer) for layer in cache.stateful)
 
@@ -154,11 +152,11 @@ def _copy_of(layer: Any) -> dict[str, Any]:
     return state
 
 
-def restore(checkpoint: Blob, cache: Cache) -> None:
+def restore(snapshot: Blob, cache: Cache) -> None:
     arrays = []
-    for number, described in enumerate(checkpoint.layout):
+    for number, described in enumerate(snapshot.layout):
         array, view = new_array(*described)
-        view[...] = checkpoint[number]
+        view[...] = snapshot[number]
         arrays.append(array)
-    for layer, values in zip(cache.stateful, unflatten(checkpoint.tree, arrays), strict=True):
+    for layer, values in zip(cache.stateful, unflatten(snapshot.tree, arrays), strict=True):
         vars(layer).update(values)

@@ -223,7 +223,7 @@ def _with_sequences(needs: Footprint, profile: ModelProfile) -> Footprint:
         state_copies=copies,
         state_allowance=allowance,
         logit_bytes=LOGIT_BYTES * profile.vocabulary,
-        cache_growth=GROWTH if profile.recorded_width else 1,
+        cache_growth=GROWTH if profile.recorded_width else None,
     )
 
 

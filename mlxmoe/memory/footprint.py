@@ -27,7 +27,8 @@ class Footprint:
     state_allowance: int = 0  # the part of `working` that is for one sequence's state, its copies and its snapshots
     logit_bytes: int = 0  # a sequence's logits, and its sampler's copies
     overhead_per_token: int = 0  # the token's id, and its part of the arrays that are copied when a cache grows
-    cache_growth: float = 1.0  # a full cache grows by at least this factor
+    # A recorded model's cache grows by this factor, in whole steps. MLX's grows by a step from whatever it holds.
+    cache_growth: float | None = None
     longest_chunk: int = CHUNK  # tokens
     on_gpu: bool = False
     freed_buffers: int = 0  # that MLX may keep, to use again
@@ -65,21 +66,28 @@ class Footprint:
         if not length:
             return 0
         full = self.snapshot_bytes + CHUNK * self.window_per_token  # a window holds all of its last pass
-        return min(full, self.recurrent_bytes + self.window_per_token * _in_steps(length))
+        return min(full, self.recurrent_bytes + self.window_per_token * self._room(length, length))
 
     def cache_bytes(self, length: int, context: int) -> int:
         """The most that a cache of this length takes, with the room that it keeps to grow into."""
+        return self._room(length, context) * self.kv_per_token + self.state_bytes(length)
+
+    def _room(self, length: int, context: int) -> int:
+        """The most tokens that a cache of this length has room for."""
+        if self.cache_growth is None:
+            return length + GROWTH_STEP
         outgrown = _in_steps(length) - GROWTH_STEP
-        room = max(length, min(int(outgrown * self.cache_growth), context))
-        return _in_steps(room) * self.kv_per_token + self.state_bytes(length)
+        return _in_steps(max(length, min(int(outgrown * self.cache_growth), context)))
 
     def pass_copies(self, length: int) -> int:
         """What a pass holds for a sequence of this length, beside its cache and its activations."""
         return self.state_copies * self.state_bytes(length) + self.logit_bytes if length else 0
 
     def kv_room_for(self, usage: CacheUsage) -> int:
-        """What open caches need of a plan's `kv_bytes`. The room to work has one sequence's copies."""
-        return usage.peak_bytes + usage.tokens * self.scores_per_token - self.pass_copies(usage.tokens)
+        """What open caches need of a plan's `kv_bytes`. The room to work has one sequence's copies and spare step."""
+        spare_step = GROWTH_STEP * self.kv_per_token if self.cache_growth is None else 0
+        allowed_for = self.pass_copies(usage.tokens) + spare_step
+        return max(0, usage.peak_bytes + usage.tokens * self.scores_per_token - allowed_for)
 
 
 def _in_steps(tokens: int) -> int:

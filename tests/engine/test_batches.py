@@ -199,7 +199,7 @@ def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
     with mlxmoe.load(olmoe, backend=backend, dtype="float32", threads=1) as model:
         expected = tokens(together(model, entries))
         assert max(map(len, steps(passes))) == 3
-        limit_caches(model, 1060)
+        limit_caches(model, 1080)
         scheduler, preempted = model._engine.scheduler, []
         preempt = scheduler._preempt
         monkeypatch.setattr(scheduler, "_preempt", lambda sequence: preempted.append(preempt(sequence)))
@@ -208,7 +208,7 @@ def test_the_batch_keeps_within_the_plan(olmoe, backend, passes, monkeypatch):
     assert tokens(replies) == expected
     assert max(map(len, steps(passes))) == 2
     needs = model._runner.plan.needs
-    assert max(usage.nbytes + usage.tokens * needs.scores_per_token for usage in held) <= 1060 * needs.per_token
+    assert max(usage.nbytes + usage.tokens * needs.scores_per_token for usage in held) <= 1080 * needs.per_token
     assert preempted
 
 
