@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from mlxmoe import machine
@@ -58,8 +59,14 @@ class Engine:
             reader=reader,
             tokens=list(request.tokens),
             max_length=min(runner.plan.context, len(request.tokens) + (options.max_tokens or runner.plan.context)),
-            sampler=Sampler(
-                options, request.tokens, request.end_tokens, runner.vocabulary, on_device, request.make_constraint
+            make_sampler=partial(
+                Sampler,
+                options,
+                request.tokens,
+                request.end_tokens,
+                runner.vocabulary,
+                on_device,
+                request.make_constraint,
             ),
             own_stats={"prompt_tokens": len(request.tokens), "drafted_tokens": 0, "accepted_tokens": 0},
             must_repeat=runner.model.backend.rounds_by_shape and _has_one_right_reply(options),

@@ -1,8 +1,10 @@
 """One reply in the making, as plain data."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -27,7 +29,7 @@ class Sequence:
     reader: Reader
     tokens: list[int]  # the prompt's, and those of the reply that have been read
     max_length: int
-    sampler: Sampler
+    make_sampler: Callable[[], Sampler]
     own_stats: dict[str, Any]  # the fields of `Stats` that describe one reply
     must_repeat: bool = False  # as in `Cache`
     cache_label: Label | None = None
@@ -39,6 +41,11 @@ class Sequence:
     shared_lengths: dict[int, int] = field(default_factory=dict)  # of its prefix in common with others, by number
     added_at: float = field(default_factory=time.perf_counter)
     started_at: float | None = None
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first token, as it may hold rows of the vocabulary's size and a copy of a grammar."""
+        return self.make_sampler()
 
     @property
     def length(self) -> int:

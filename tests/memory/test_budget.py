@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import mlxmoe
 from mlxmoe import api, machine
+from mlxmoe.engine import engine
 from mlxmoe.generation.client import Client
 from mlxmoe.kv.cache import Cache
 from tests.support import tiny
+from tests.support.passes import record_passes
 from tests.support.prefixes import answer, limit_caches, text
 from tests.support.running import every_backend, refuses, until
 from tests.support.serving import serving
@@ -104,6 +106,16 @@ def test_a_batch_holds_only_the_requests_that_there_is_room_for(model, monkeypat
     model._runner.model.options = replace(model._runner.model.options, batch_size=2)
     assert mlxmoe.batch_generate(model, prompts, max_tokens=1) == expected
     assert max(counts) < 12
+
+
+def test_a_waiting_reply_has_no_sampler(olmoe, monkeypatch):
+    made, counts = [], []
+    make = engine.Sampler
+    monkeypatch.setattr(engine, "Sampler", lambda *arguments: made.append(1) or make(*arguments))
+    record_passes(monkeypatch, lambda: counts.append(len(made)))
+    with mlxmoe.load(olmoe, batch_size=4) as model:
+        mlxmoe.batch_generate(model, [[7]] * 8, max_tokens=2, regex="[a-z]+")
+    assert (counts[0], counts[-1]) == (4, 8)
 
 
 def test_the_server_turns_away_requests_that_it_has_no_memory_to_keep_waiting(olmoe):
