@@ -1,6 +1,7 @@
 """Counts what the experts do, for `Stats`. The engine and its readers write; any thread may read."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,14 @@ class Routing:
 
     layers: list[int]
     experts: list[mx.array]  # [..., k] for each; evaluate them with the pass
+
+    def stacked(self) -> Iterator[tuple[list[int], HostArray]]:
+        """Like layers together, with their choices as [layers, tokens, k]. Going layer by layer takes far longer."""
+        groups: defaultdict[tuple[int, ...], dict[int, HostArray]] = defaultdict(dict)
+        for layer, experts in zip(self.layers, self.experts, strict=True):
+            groups[experts.shape][layer] = np.asarray(experts)
+        for shape, group in groups.items():
+            yield list(group), np.array(list(group.values())).reshape(len(group), -1, shape[-1])
 
 
 class Activity:
@@ -66,17 +75,13 @@ class Activity:
         del layers[start:], experts[start:]
         return routing
 
-    def count(self, routing: Routing) -> None:
-        for layer, experts in zip(routing.layers, routing.experts, strict=True):
-            if experts.size > experts.shape[-1]:
-                self.hit(layer, by_token(experts))
-                continue
-            chosen: Any = experts.tolist()  # one token's, for which NumPy would take several times as long
-            while isinstance(chosen[0], list):
-                chosen = chosen[0]
-            self._firing[layer] = chosen
-            self.hits += len(chosen)
-            self.resident_hits += len(chosen)
+    def count(self, layers: list[int], chosen: HostArray) -> None:
+        """Count these layers' choices, [layers, tokens, k], all of which were in memory."""
+        in_order = np.sort(chosen.reshape(len(layers), -1))
+        count = len(layers) + np.count_nonzero(in_order[:, 1:] != in_order[:, :-1])
+        self.hits += int(count)
+        self.resident_hits += int(count)
+        self._firing.update(zip(layers, chosen[:, -1].tolist(), strict=True))
 
     def stats(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in _AS_IN_STATS}

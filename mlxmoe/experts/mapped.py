@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing, by_token
+from mlxmoe.experts.activity import IN_MEMORY, Activity, Routing
 from mlxmoe.experts.layers import Layer, by_product, joined_shape
 from mlxmoe.experts.policy import Usage
 from mlxmoe.experts.prediction import Guess
@@ -102,14 +102,15 @@ class MappedStore:
         return kernel(x, experts)
 
     def count(self, routing: Routing) -> None:
-        self._activity.count(routing)
-        for layer, experts in zip(routing.layers, routing.experts, strict=True):
-            self._note(layer, experts)
+        for layers, chosen in routing.stacked():
+            self._activity.count(layers, chosen)
+            if chosen.shape[1] > 1:  # as in `_note`
+                self._usage.record_layers(layers, chosen)
 
-    def _note(self, layer: int, chosen: mx.array | HostArray) -> None:
+    def _note(self, layer: int, chosen: HostArray) -> None:
         """What to keep if the model starts to stream. Passes of one token are left out, to cost decoding nothing."""
-        if chosen.size > chosen.shape[-1]:
-            self._usage.record(layer, by_token(chosen))
+        if len(chosen) > 1:
+            self._usage.record(layer, chosen)
 
     def warm(self) -> None:
         """They are all there."""

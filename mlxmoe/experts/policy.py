@@ -35,13 +35,21 @@ class Usage:
 
     def record(self, layer: int, chosen: Numbers) -> None:
         """Update a layer's rates with its choices, [tokens, k]."""
+        if len(chosen) > 1:
+            self.record_layers([layer], chosen[None])
+            return
         rates = self.rates[layer]
-        if len(chosen) == 1:
-            rates *= KEPT_A_TOKEN
-            rates[chosen[0]] += self._gain
-        else:
-            shares = np.bincount(chosen.reshape(-1), minlength=self.width) / len(chosen)
-            rates += (shares[:, None] - rates) * (1 - KEPT_A_TOKEN ** min(len(chosen), LONGEST_PASS))
+        rates *= KEPT_A_TOKEN
+        rates[chosen[0]] += self._gain
+
+    def record_layers(self, layers: list[int], chosen: Numbers) -> None:
+        """Update several layers' rates with their choices, [layers, tokens, k]."""
+        tokens = chosen.shape[1]
+        numbers = chosen + self.width * np.arange(len(layers))[:, None, None]
+        shares = np.bincount(numbers.reshape(-1), minlength=len(layers) * self.width) / tokens
+        rates = self.rates[layers]
+        gain = 1 - KEPT_A_TOKEN ** min(tokens, LONGEST_PASS)
+        self.rates[layers] = rates + (shares.reshape(len(layers), -1, 1) - rates) * gain
 
     def chances(self, layer: int) -> list[float]:
         """Each of a layer's experts' chance of being wanted by the next token."""

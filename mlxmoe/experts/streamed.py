@@ -259,9 +259,10 @@ class StreamedStore:
 
     def count(self, routing: Routing) -> None:
         """Take in a pass that has been evaluated."""
-        self._activity.count(routing)
-        for layer, experts in zip(routing.layers, routing.experts, strict=True):
-            self._usage.record(layer, by_token(experts))
+        for layers, chosen in routing.stacked():
+            self._activity.count(layers, chosen)
+            self._usage.record_layers(layers, chosen)
+        for layer in routing.layers:
             self.cache.pools[layer].policy.was_used(layer)
         if self._fills_up:
             self._fills_up = False

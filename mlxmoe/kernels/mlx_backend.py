@@ -130,7 +130,8 @@ class _Rows:
         self.order: mx.array | None = None
         if self.needs_sorted_kernel or (experts.size >= SORT_FROM and not context.must_repeat):
             self.order = mx.argsort(self.slots.flatten())
-            self.experts, self.slots = self._arranged(self.experts), self._arranged(self.slots)
+            self.slots = mx.sort(self.slots.flatten())  # which need not wait for the order
+            self.experts = self.slots if slots is None else self._arranged(self.experts)
 
     def _arranged(self, values: mx.array) -> mx.array:
         return values if self.order is None else values.flatten()[self.order]
@@ -302,8 +303,8 @@ class _Experts:
             x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
         elif self._context.is_decoding and experts.size < self._vectors_under:
             # Sorting still pays, as rows that share an expert then find it in the GPU's cache. x can stay in place.
-            x = x.reshape(-1, 1, x.shape[-1])
-            tokens = rows.order // experts.shape[-1]
+            x = mx.broadcast_to(mx.expand_dims(x, (-2, -3)), (*experts.shape, 1, x.shape[-1]))
+            tokens = rows.order
             own = library.numbers(experts.size, 1)
         else:
             x, tokens, own = x.reshape(-1, 1, x.shape[-1])[rows.order // experts.shape[-1]], None, None  # [rows, 1, D]

@@ -100,6 +100,8 @@ class Cache:
         return arrays_of(self.leaves)
 
     def measure(self) -> int:
+        if self.slab and self.slab.sizes:
+            return self.slab.sizes[id(self.leaves)]
         return sum([cache.nbytes for cache in self.leaves])
 
     def stand_alone(self) -> None:
@@ -149,6 +151,11 @@ class Cache:
         for cache, state in zip(self.leaves, mark.states, strict=True):
             vars(cache).update({"offset": state} if isinstance(state, int) else copy.deepcopy(state))
         self._cut(mark.length)
+
+    def drop_unfinished(self) -> None:
+        """Forget what a failed pass wrote. Only plain caches can do that without a mark."""
+        for cache in self.plain:
+            cache.offset = min(cache.offset, len(self.tokens))
 
     def drop_last(self, count: int) -> None:
         """Take back some, but not all, of the last pass's tokens. See `can_drop_last`."""

@@ -247,7 +247,7 @@ class KVCacheManager:
         room = self._memory.begin_pass(usage, sum(counts), longest, is_decoding, in_pieces)
         recorders = self._recorders(caches, counts, room)
         # A mark makes the next write copy a sliding window, which is too dear for every decoded token.
-        marks = [None if is_decoding and cache.stateful else cache.mark() for cache in caches]
+        marks = [cache.mark() if cache.stateful and not is_decoding else None for cache in caches]
         started = time.perf_counter()
         try:
             with ExitStack() as stack:
@@ -258,10 +258,12 @@ class KVCacheManager:
                 cache.tokens += added if isinstance(added, list) else added.tolist()
         except BaseException:
             for cache, mark in zip(caches, marks, strict=True):
-                if mark is None:
+                if mark:
+                    cache.return_to(mark)
+                elif cache.stateful:
                     cache.is_intact = False
                 else:
-                    cache.return_to(mark)
+                    cache.drop_unfinished()
             raise
         del marks  # taking a snapshot needs their memory
         self.prefixes.note_speed(0 if is_decoding else sum(counts), time.perf_counter() - started)

@@ -64,6 +64,10 @@ class Slab:
         except BaseException:
             self.dissolve()
             raise
+        held = {leaf for leaf, _ in entries}
+        is_whole = not any(cache.nbytes for leaf, cache in enumerate(members[0]) if leaf not in held)
+        # If nothing grows outside the slab: each sequence's bytes, by the `id` of its leaves.
+        self.sizes = {id(member): sum(cache.nbytes for cache in member) for member in members if is_whole}
 
     def _take_states(self, leaf: int, index: int) -> None:
         whole = mx.concatenate([member[leaf][index] for member in self.members])
@@ -114,6 +118,7 @@ class Slab:
             del self.wholes[entry]
             mx.eval(arrays)
         self.members = ()
+        self.sizes = {}
         self._growing.clear()
 
 

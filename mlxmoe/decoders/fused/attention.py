@@ -29,6 +29,7 @@ class SeparateAttention:
         """`members` are each sequence's leaves."""
         self._members = members
         self._shape = shape
+        self._is_one_token = shape.rows == 1
         self._calls = shape.rows if shape.is_by_row else shape.sequences
         self._visible: dict[int, list[_Visible]] = {}  # by leaf, for each call
         self._masks: dict[tuple[object, ...], Any] = {}  # like layers share theirs
@@ -38,9 +39,15 @@ class SeparateAttention:
         """[1, head, tokens, channel] for each."""
         if self._calls > 1:
             return list(mx.split(rows, self._calls))
-        return [rows if len(rows) == 1 else rows.swapaxes(0, 2)]
+        return [rows.swapaxes(0, 2)]
 
     def append(self, leaf: int, keys: mx.array, values: mx.array, windows: Sequence[int]) -> None:
+        if self._is_one_token:  # the usual step, where Python's time counts
+            cache = self._members[0][leaf]
+            masks = self._masks_for(cache, 1, windows)
+            held_keys, held_values = cache.update_and_fetch(keys, values)
+            self._visible[leaf] = [_Visible(cache, held_keys, held_values, masks)]
+            return
         caches = [member[leaf] for member in self._members]
         if self._shape.tokens > 1 and type(caches[0]) is RotatingKVCache:
             self._windows_before[leaf] = copy.deepcopy(vars(caches[0])), keys, values
@@ -79,11 +86,13 @@ class SeparateAttention:
         return masks
 
     def attend(self, layer: AttentionLayer, queries: mx.array) -> mx.array:
+        if self._is_one_token:
+            return _attend(layer, queries, self._visible[layer.leaf][0])
         pairs = zip(self._for_each_call(queries), self._visible[layer.leaf], strict=True)
         results = [_attend(layer, own, visible) for own, visible in pairs]
         if self._calls > 1:
             return mx.concatenate(results)
-        return results[0] if len(queries) == 1 else results[0].swapaxes(0, 2)
+        return results[0].swapaxes(0, 2)
 
     def forget_attended(self) -> None:
         """Holding a view of a cache would make its next write copy it."""

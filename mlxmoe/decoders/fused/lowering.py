@@ -55,7 +55,7 @@ class Lowering:
         self.recurrent_layers: dict[StatePlace, RecurrentLayer] = {}
         self.choices: dict[int, Typed] = {}  # the experts that each layer's router chooses
 
-        steps = recording.steps.steps
+        steps = _without_predictions(recording.steps.steps)
         self._appended: defaultdict[int, list[Step]] = defaultdict(list)  # by leaf, until its first attention
         self.windows: defaultdict[int, list[int]] = defaultdict(list)  # of the layers that read each leaf
         self._last_module_outputs: list[Typed] = []
@@ -252,6 +252,16 @@ def _tap(place: StatePlace, rows: Columns, size: int, number: int, kept: int) ->
     from_state = f"float({{0}}[(row / {{2}}[0] * {kept} + {turn}) * {size} + {{i}}])"
     from_row = f"float({{1}}[(row + {number} - {kept}) * {rows.width} + {rows.first} + {{i}}])"
     return Source((place, rows.array, TOKENS_PER_SEQUENCE), f"{turn} < {kept} ? {from_state} : {from_row}")
+
+
+def _without_predictions(steps: Sequence[Step]) -> list[Step]:
+    """The store of streamed experts makes its own guesses at the next layer's choices, and only when they pay."""
+    kept = dict(enumerate(steps))
+    for number, step in enumerate(steps):
+        if isinstance(step.purpose, RunExperts) and step.purpose.predicts_from is not None:
+            for optional in range(step.purpose.predicts_from, number):
+                del kept[optional]
+    return list(kept.values())
 
 
 def _sorted_buffers(steps: Sequence[Step]) -> set[Buffer]:

@@ -98,12 +98,20 @@ class Replay:
             inputs = [name for name in _read_by(own) if name not in written and name not in weights]
             outputs = [name for name in written if last_reads.get(name, -1) > number]
             function = partial(self._interpret, own, inputs, outputs)
+            if not may_compile and len(own) == 1 and weights.keys().isdisjoint(own[0].inputs):
+                # Attention, as a rule. It needs no names looked up, and here Python's time counts.
+                inputs = list(own[0].inputs)
+                outputs = list(own[0].outputs)
+                function = partial(self._call, own[0].function)
             compiled = mx.compile(function) if may_compile else function
             self._segments.append(_Segment(compiled, self._places_of(inputs), self._places_of(outputs)))
         self._wanted = self._places_of(wanted)
 
     def _places_of(self, names: Sequence[Hashable]) -> list[int]:
         return [self._places.setdefault(name, len(self._places)) for name in names]
+
+    def _call(self, function: Callable[..., list[mx.array]], *operands: mx.array) -> list[mx.array]:
+        return function(self._current, *operands)
 
     def _interpret(
         self,
