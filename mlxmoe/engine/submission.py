@@ -124,4 +124,6 @@ class GraphSubmitter(Submitter):
 
 
 def _state_of(caches: Sequence[Cache], layer: int) -> list[mx.array]:
+    if caches[0].slab and caches[0].slab.sizes:  # they all have parts of the same arrays
+        caches = caches[:1]
     return arrays_of(list(leaves([cache.layers[layer] for cache in caches])))

@@ -300,10 +300,12 @@ class _Experts:
         if rows.needs_sorted_kernel and isinstance(slots, np.ndarray) and len(np.unique(slots)) > self._most_gathered:
             return self._in_groups(x, experts, slots)
         if rows.order is None:
-            x, (tokens, own) = mx.expand_dims(x, (-2, -3)), _sources(experts.shape)
+            x = x.reshape(*x.shape[:-1], 1, 1, -1)  # after `expand_dims`, whose strides are 1, Metal would copy it
+            tokens, own = _sources(experts.shape)
         elif self._context.is_decoding and experts.size < self._vectors_under:
             # Sorting still pays, as rows that share an expert then find it in the GPU's cache. x can stay in place.
-            x = mx.broadcast_to(mx.expand_dims(x, (-2, -3)), (*experts.shape, 1, x.shape[-1]))
+            width = x.shape[-1]
+            x = mx.as_strided(x, (x.size // width, experts.shape[-1], 1, width), (width, 0, width, 1))
             tokens = rows.order
             own = library.numbers(experts.size, 1)
         else:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from mlxmoe.kv.host import HostCache, HostWindow
@@ -28,8 +27,19 @@ def leaves(caches: Sequence[Any]) -> Iterator[Any]:
 
 
 def arrays_in(tree: Any) -> list[mx.array]:
-    values = (value.whole if type(value) is SlabPart else value for value in dict(tree_flatten(tree)).values())
-    return [value for value in values if isinstance(value, mx.array)]
+    """The arrays in nested lists, tuples and dicts. A part of a slab stands for its whole array."""
+    found = []
+    nodes = [tree]
+    for node in nodes:
+        if isinstance(node, mx.array):
+            found.append(node)
+        elif isinstance(node, list | tuple):
+            nodes += node
+        elif isinstance(node, dict):
+            nodes += node.values()
+        elif type(node) is SlabPart:
+            found.append(node.whole)
+    return found
 
 
 def arrays_of(caches: Sequence[Any]) -> list[mx.array]:

@@ -125,7 +125,8 @@ def describe(source: Source, stored: Checkpoint, options: LoadOptions, ranks: in
 def _fallbacks(checkpoint: Checkpoint, load_plan: LoadPlan) -> list[str]:
     """The parts of the model that run as the library's code, each with the reason."""
     profile = load_plan.profile
-    if load_plan.needs.on_gpu:  # its decode step replays the same recording, which its memory plan does not need
+    # The fused step replays the same recording, which the memory plan does not need.
+    if load_plan.needs.on_gpu and load_plan.options.fused_step != "off":
         profile = examine(checkpoint, "native", load_plan.options, may_record=True)
     if profile.unrecordable_reason:
         return [f"the whole model, because {profile.unrecordable_reason}"]

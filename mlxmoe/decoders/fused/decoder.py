@@ -193,4 +193,4 @@ def _joined(tokens: Sequence[Any]) -> mx.array:
     """All the sequences' tokens. Some may be arrays that the GPU is still working out."""
     if all(isinstance(own, list) for own in tokens):
         return mx.array([token for own in tokens for token in own], mx.uint32)
-    return mx.concatenate([mx.array(own, mx.uint32) for own in tokens])
+    return mx.concatenate([mx.array(own, mx.uint32) if isinstance(own, list) else own for own in tokens])
