@@ -16,6 +16,8 @@ _MAP_FIXED = 0x10  # on macOS and Linux alike
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _mmap.restype = ctypes.c_void_p
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+WORTH_TRIMMING = 1 << 20  # bytes
 
 
 def reserve(size: int) -> mmap.mmap:
@@ -28,6 +30,12 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         return np.empty(shape, dtype)
     prefer_large_pages(memory := reserve(size))
     return np.ndarray(shape, dtype, memory)
+
+
+def trim_heap(freed: int) -> None:
+    """Give the system what glibc has kept of `freed` bytes. Nothing made by `reserve` could use them otherwise."""
+    if _malloc_trim and freed >= WORTH_TRIMMING:
+        _malloc_trim(0)
 
 
 def prefer_large_pages(memory: mmap.mmap) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from mlxmoe import pages
 from mlxmoe.kernels.dtypes import to_host
 from mlxmoe.kv.blob import Array, Blob, flatten, layout_of, new_array, unflatten
 from mlxmoe.kv.cache import Cache
@@ -27,9 +28,12 @@ def blocks_from(cache: Cache, spans: Sequence[tuple[int, int]], is_last_use: boo
     if is_last_use:
         cache.discard()
     while arrays and blocks:
+        is_mlx = layout[len(arrays) - 1][2]
         whole = to_host(arrays.pop())  # type: ignore[arg-type]
         for block, (start, end) in zip(blocks, spans, strict=True):
             block[len(arrays)][...] = whole[:, :, start:end]
+        if is_last_use and is_mlx:  # on a CPU its arrays come from the heap
+            pages.trim_heap(whole.nbytes)
     return blocks
 
 

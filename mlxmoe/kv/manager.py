@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from mlxmoe import pages
 from mlxmoe.errors import ContextError, OptionError
 from mlxmoe.kv.cache import SNAPSHOTS, Cache
 from mlxmoe.kv.disk import DiskCache
@@ -103,6 +104,7 @@ class KVCacheManager:
             self._open.remove(cache)
         if length:
             self.prefixes.add_blocks(cache, length, is_last_use=True)
+        pages.trim_heap(self._memory.needs.recurrent_bytes)
         self.shrink_prefixes(self._memory.prefix_room(self.usage()))
 
     def _keep_last_state(self, cache: Cache) -> None:
