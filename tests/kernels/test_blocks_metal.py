@@ -228,6 +228,18 @@ def test_a_whole_model_in_every_placement(tmp_path, home, monkeypatch, family):
     assert mlxmoe.describe(path, backend="mlx").copy_bytes == 0
 
 
+@on_the_shim
+@pytest.mark.parametrize("experts", ["mapped", "streamed"])
+def test_a_long_prefill_on_a_mac_multiplies_with_mlxs_kernels(mac, tmp_path, dispatches, experts):
+    path = write(tmp_path, lambda _: "MXFP4")
+    ids = np.random.default_rng(0).integers(6, 100, 400).tolist()
+    expected = tiny.reference_logits(tmp_path / "mlx", [*ids, 7, 7])[:-2]
+    with mlxmoe.load(path, dtype="float32", experts=experts) as model:
+        dispatches.clear()
+        tiny.assert_close(np.array(model.forward(ids, model.new_cache())), expected)
+    assert {name for name, _ in dispatches if "blocks" in name} == {"mlxmoe_blocks_lookup_MXFP4"}
+
+
 def test_a_whole_model_with_16_bit_activations(tmp_path):
     path = write(tmp_path, lambda _: "MXFP4")
     expected = tiny.reference_logits(tmp_path / "mlx")
