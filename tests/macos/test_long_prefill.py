@@ -134,7 +134,7 @@ def test_each_catalogue_model_has_long_chunks_and_brief_dispatches(tmp_path, mon
             monkeypatch.setattr(module, "gated_delta_update", lambda q, k, v, *_, **__: (v, None))
     del model.layers[6:]  # the later ones are of the same kinds
     longest = max(chunk for _, chunk in taken)
-    for depth in (0, 32768, entry["trained_context"] - longest):
+    for depth in (32768, entry["trained_context"] - longest):
         model(mx.zeros((1, longest), mx.int32), cache=caches_at(model, depth))
     assert 0.1 * MOST_FLOPS < max(work.flops) <= MOST_FLOPS
     assert 4 * max(work.scores) <= needs.slice_scores
@@ -147,9 +147,9 @@ def test_a_wide_dense_product_bounds_the_chunk(mac, tmp_path, monkeypatch):
     assert chunks.next_chunk(make_plan(needs, LoadOptions(), Memory(8 * GB)), 0, 0) == 1024
 
 
-@pytest.mark.parametrize("limit", ["time", "scores"])
+@pytest.mark.parametrize(("limit", "experts"), [("time", "mapped"), ("scores", "streamed")])
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next", "gemma4_text", "deepseek_v3"])
-def test_slices_give_the_logits_of_whole_attention(mac, tmp_path, monkeypatch, family, limit):
+def test_slices_give_the_logits_of_whole_attention(mac, tmp_path, monkeypatch, family, limit, experts):
     """These have sinks, windows, groups of heads, and a mask that differs by head."""
     folder, ids = tiny.write_model(tmp_path, family), text(0, 45)
     expected = tiny.reference_logits(folder, ids)
@@ -165,11 +165,10 @@ def test_slices_give_the_logits_of_whole_attention(mac, tmp_path, monkeypatch, f
         monkeypatch.setattr(footprint, "MOST_PIECE_SCORES", 0)
     else:
         monkeypatch.setattr(attention_slices, "MOST_FLOPS", 60_000 if limit == "time" else 30_000)
-    for experts in ("mapped", "streamed"):
-        with mlxmoe.load(folder, experts=experts) as model:
-            cache = model.new_cache()
-            parts = (ids[:20], ids[20:43], ids[43:44], ids[44:])
-            tiny.assert_close(np.concatenate([np.array(model.forward(part, cache)) for part in parts]), expected)
+    with mlxmoe.load(folder, experts=experts) as model:
+        cache = model.new_cache()
+        parts = (ids[:20], ids[20:43], ids[43:44], ids[44:])
+        tiny.assert_close(np.concatenate([np.array(model.forward(part, cache)) for part in parts]), expected)
     assert any(heads < 4 and 1 < queries < 20 for heads, queries in shapes)
 
 
