@@ -1,5 +1,6 @@
 """The catalogue's models at their real sizes, as files that have a header and no data."""
 
+import copy
 import json
 import struct
 
@@ -68,7 +69,7 @@ TYPE_CODES = {mx.bfloat16: "BF16", mx.float32: "F32", mx.uint32: "U32", mx.uint8
 def write_header(folder, name, context):
     """Returns the model, whose weights are lazy and must stay so."""
     family, sizes = SHAPES[name]
-    config = config_of(family)
+    config = copy.deepcopy(config_of(family))  # its text_config is shared with other tests
     config.get("text_config", config).update(sizes, max_position_embeddings=context)
     model = build_skeleton(config)
     model.set_dtype(mx.bfloat16)
