@@ -4,7 +4,8 @@ Each alters one model's objects. Modules and classes stay as they are for everyo
 """
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +19,19 @@ _COMPILED = type(mx.compile(lambda x: x))
 def override(layer: nn.Module, **methods: Callable[..., Any]) -> None:
     """Give the layer a class of its own, with these methods."""
     layer.__class__ = type(type(layer).__name__, (type(layer),), methods)
+
+
+@contextmanager
+def swapped_classes(swaps: Sequence[tuple[nn.Module, type]]) -> Iterator[None]:
+    """Give each layer another class, until the block ends."""
+    originals = [(layer, type(layer)) for layer, _ in swaps]
+    try:
+        for layer, kind in swaps:
+            layer.__class__ = kind
+        yield
+    finally:
+        for layer, kind in originals:
+            layer.__class__ = kind
 
 
 def shallow_copy(layer: nn.Module) -> Any:

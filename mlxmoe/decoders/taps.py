@@ -16,7 +16,7 @@ from mlxmoe.architectures.rope import ScaledRope, is_rope
 from mlxmoe.architectures.tree import find
 from mlxmoe.decoders.interface import Inputs, Positions
 from mlxmoe.errors import OptionError
-from mlxmoe.patches import override
+from mlxmoe.patches import swapped_classes
 
 NO_ENDS = "This model cannot take embeddings or give hidden states, as its token table or output matrix is unusual."
 
@@ -72,7 +72,7 @@ class Taps:
         self._has_other_ropes = any(is_rope(module) and not isinstance(module, nn.RoPE) for module in modules)
         self._table = find(model, ends.table) if ends else None
         self._head = find(model, ends.head) if ends else None
-        self._classes: list[tuple[nn.Module, type, type]] = []  # each layer, with its own class and its tapped one
+        self._classes: list[tuple[nn.Module, type]] = []  # each layer, with its tapped class
 
     def check(self, tokens: Sequence[Any], inputs: Sequence[Inputs]) -> None:
         """Refuse inputs that do not suit the model or their tokens."""
@@ -97,13 +97,8 @@ class Taps:
     def attached(self) -> Iterator[None]:
         if not self._classes:
             self._make_classes()
-        for layer, _, tapped in self._classes:
-            layer.__class__ = tapped
-        try:
+        with swapped_classes(self._classes):
             yield
-        finally:
-            for layer, own, _ in self._classes:
-                layer.__class__ = own
 
     def _make_classes(self) -> None:
         for rope in {id(rope): rope for rope in self._ropes}.values():  # layers may share one
@@ -118,8 +113,8 @@ class Taps:
 
     def _tap(self, layer: nn.Module, **taps: Callable[..., mx.array]) -> None:
         own = type(layer)
-        override(layer, **{name: _around(getattr(own, name), tap) for name, tap in taps.items()})
-        self._classes.append((layer, own, type(layer)))
+        methods = {name: _around(getattr(own, name), tap) for name, tap in taps.items()}
+        self._classes.append((layer, type(own.__name__, (own,), methods)))
 
 
 def _around(method: Callable[..., mx.array], tap: Callable[..., mx.array]) -> Callable[..., mx.array]:

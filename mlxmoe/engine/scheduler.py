@@ -210,7 +210,8 @@ class Scheduler:
         _end_at_blocks(counts, left)
         self._prefilled += sum(counts.values())
         if self._prefilled >= most or is_alone:
-            self._prefilled, self._steps_owed = 0, 0 if is_alone else STEPS_PER_SLICE
+            self._prefilled = 0
+            self._steps_owed = 0 if is_alone else STEPS_PER_SLICE
         return {sequence: count for sequence, count in counts.items() if count}
 
 

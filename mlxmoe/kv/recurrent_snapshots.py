@@ -17,7 +17,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
 from mlxmoe.kv.cache import Cache
-from mlxmoe.patches import Redirection
+from mlxmoe.patches import Redirection, swapped_classes
 
 # mlx-lm's layers whose cache holds the end of each convolution's input, in the order of their calls, and then the state
 # of the recurrence, if there is one. A model with any other kind of state is cut into pieces instead.
@@ -68,15 +68,12 @@ class RecurrentSnapshots:
             yield
             return
         convolutions = [each for layer in self._layers for each in layer.modules() if isinstance(each, nn.Conv1d)]
-        originals = [(module, type(module)) for module in (*self._layers, *convolutions)]
+        swaps = [(module, self._subclass(module)) for module in (*self._layers, *convolutions)]
         self._owners = {id(layer): cache for cache in caches for layer in cache.stateful}
         try:
-            for module, _ in originals:
-                module.__class__ = self._subclass(module)
-            yield
+            with swapped_classes(swaps):
+                yield
         finally:
-            for module, kind in originals:
-                module.__class__ = kind
             self._owners = {}
             self._call = None
 

@@ -42,15 +42,20 @@ class Parts:
 
 class ReplyReader:
     def __init__(self, form: ReplyForm, options: GenerationOptions, stops: StopStrings) -> None:
-        self._form, self._stops, self._scanner = form, stops, Scanner()
+        self._form = form
+        self._stops = stops
+        self._scanner = Scanner()
         # Under a grammar there are no slips to forgive, and the two must agree on where each part begins.
-        self._is_constrained, self._is_verbatim = options.is_constrained, options.constrains_answer
+        self._is_constrained = options.is_constrained
+        self._is_verbatim = options.constrains_answer
         self._allows_many = options.parallel_tool_calls
         self._calls = form.calls and CallReader(self._scanner, form.calls, options, self._allows_many)
         self._quoted_calls = CallReader(self._scanner, form.calls, options, allows_many=True) if form.calls else None
         self._triggers = self._calls.triggers if self._calls else ()
-        self._parts, self._space = Parts(), ""  # spaces are held back, since those before a call are dropped
-        self._holds_calls = self._has_answer = False
+        self._parts = Parts()
+        self._space = ""  # spaces are held back, since those before a call are dropped
+        self._holds_calls = False
+        self._has_answer = False
         self._only_thought = 0  # up to here, calls in the reasoning are known not to be meant
         self._parser = self._reply()
         self.heeds_stops = True
@@ -60,19 +65,25 @@ class ReplyReader:
     def add(self, text: str, ending: Literal["stop", "length"] | None = None) -> Parts:
         scanner = self._scanner
         scanner.text += text
-        scanner.is_over, scanner.was_cut = ending is not None, ending == "length"
+        scanner.is_over = ending is not None
+        scanner.was_cut = ending == "length"
         next(self._parser, None)
         if ending and not self.has_ended:
             self._parts.answer += self._space + self._stops.flush()
             self.sorted = len(scanner.text)
-        parts, self._parts = self._parts, Parts()
+        parts = self._parts
+        self._parts = Parts()
         if self._calls and self._calls.pieces and not self._holds_calls:
-            parts.tool_calls, self._calls.pieces = join_calls(self._calls.pieces), []
+            parts.tool_calls = join_calls(self._calls.pieces)
+            self._calls.pieces = []
         return parts
 
     def _reply(self) -> Waits[None]:
-        scanner, form, syntax = self._scanner, self._form, self._form.reasoning
-        state, is_first = form.start, form.start in ("open", "answer")
+        scanner = self._scanner
+        form = self._form
+        syntax = form.reasoning
+        state = form.start
+        is_first = form.start in ("open", "answer")
         if syntax and state == "reasoning" and not form.begun:
             yield from scanner.take(syntax.opening)  # which some models repeat
         while not self.has_ended and not (scanner.is_over and scanner.at == len(scanner.text)):
@@ -92,7 +103,8 @@ class ReplyReader:
 
     def _opening(self, is_open: bool) -> Waits[Literal["reasoning", "closed", "answer"] | None]:
         """Passes a marker that comes between the parts, and says what follows it."""
-        scanner, syntax = self._scanner, self._form.reasoning
+        scanner = self._scanner
+        syntax = self._form.reasoning
         if not syntax:
             return None
         if syntax.header_ends:
@@ -104,13 +116,15 @@ class ReplyReader:
         return "reasoning" if marker == syntax.opening else "answer" if marker == syntax.answer_opening else "closed"
 
     def _header(self, syntax: ReasoningSyntax) -> Waits[Literal["reasoning", "closed", "answer"] | None]:
-        scanner, start = self._scanner, self._scanner.at
+        scanner = self._scanner
+        start = scanner.at
         marker = yield from scanner.until(syntax.header_ends + self._triggers, ignore, LONGEST_HEADER)
         header = scanner.text[start : scanner.at].strip()
         recipient = _RECIPIENT.search(scanner.text, start, scanner.at)
         is_header = _HEADER.fullmatch(header)
         if self._calls and is_header and recipient and recipient[1] in self._calls.names and not self._is_constrained:
-            end, scanner.at = scanner.at, recipient.start(1)  # gpt-oss has left out "functions."
+            end = scanner.at
+            scanner.at = recipient.start(1)  # gpt-oss has left out "functions."
             if self._form.calls and "$rest" in self._form.calls.call and (yield from self._calls.read()):
                 self.has_ended = not self._allows_many
                 return "closed"
@@ -127,7 +141,8 @@ class ReplyReader:
         return None
 
     def _reasoning(self) -> Waits[None]:
-        scanner, syntax = self._scanner, self._form.reasoning
+        scanner = self._scanner
+        syntax = self._form.reasoning
         assert syntax
         slips = (*syntax.breaks, *filter(None, [syntax.answer_opening]), *self._triggers)
         markers = (syntax.end, *(() if self._is_constrained else slips))
@@ -150,9 +165,12 @@ class ReplyReader:
 
     def _ends_with_calls(self, syntax: ReasoningSyntax) -> Waits[bool]:
         """Calls inside the reasoning are meant if the reply ends with them. Otherwise they are only thought about."""
-        scanner, calls = self._scanner, self._calls
+        scanner = self._scanner
+        calls = self._calls
         assert calls
-        start, count, known = scanner.at, calls.count, len(calls.pieces)
+        start = scanner.at
+        count = calls.count
+        known = len(calls.pieces)
         if start < self._only_thought:
             return False
         self._holds_calls = True
@@ -164,13 +182,16 @@ class ReplyReader:
         yield from scanner.take(syntax.end)
         are_meant = calls.count > count and are_whole and (yield from scanner.ends()) and not scanner.was_cut
         if not are_meant:
-            scanner.at, calls.count, calls.pieces = start, count, calls.pieces[:known]
+            scanner.at = start
+            calls.count = count
+            calls.pieces = calls.pieces[:known]
         self._holds_calls = False
         return are_meant
 
     def _answer(self, may_be_reasoning: bool) -> Waits[None]:
         """Up to a marker that ends it, or to the end of some calls."""
-        scanner, syntax = self._scanner, self._form.reasoning
+        scanner = self._scanner
+        syntax = self._form.reasoning
         breaks = syntax.breaks if syntax else ()
         unsure = may_be_reasoning and not self._is_constrained and not self._has_answer
         tags = (syntax.opening, syntax.closing) if syntax and unsure and not syntax.header_ends else ()
@@ -187,7 +208,8 @@ class ReplyReader:
             scanner.at += len(marker)
             if tags and marker == tags[1] and not is_quoted:
                 thought = self._parts.answer + self._space + self._stops.flush()
-                self._parts, self._space = Parts(reasoning=thought, answer_was_reasoning=True), ""
+                self._parts = Parts(reasoning=thought, answer_was_reasoning=True)
+                self._space = ""
                 return
             tags = () if marker in tags else tags  # it is talking about them
             self._say(marker)
@@ -207,7 +229,8 @@ class ReplyReader:
         if found:
             held = self._stops.flush()
             self._parts.answer += (self._space + held).rstrip()
-            self._space, self.sorted = "", self._scanner.at
+            self._space = ""
+            self.sorted = self._scanner.at
             self.has_ended = self.has_ended or bool(calls.count and not self._allows_many)
         return bool(found)
 
@@ -225,4 +248,5 @@ class ReplyReader:
         shown = self._space + shown
         kept = shown.rstrip() if self._calls and not self.has_ended else shown
         self._parts.answer += kept
-        self._space, self._has_answer = shown[len(kept) :], self._has_answer or bool(kept.strip())
+        self._space = shown[len(kept) :]
+        self._has_answer = self._has_answer or bool(kept.strip())
