@@ -146,7 +146,8 @@ class Exchange:
                             await self._write(job.events(choice, chunk))
                         else:
                             builder.add(chunk)
-                assert choice.ending
+                if not choice.ending:  # the request has been cancelled, and this task is about to be
+                    return
                 self.endings.append(choice.ending)
                 if not job.is_streamed:
                     completions[choice] = builder.completion(choice.ending.stats)

@@ -151,7 +151,7 @@ def test_the_command_serves_until_sigterm(olmoe):
         assert "Stopping." in log
 
 
-def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
+def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe, caplog):
     texts = [f"{number} " + "words " * number for number in range(20)]
 
     def one(number):
@@ -184,6 +184,7 @@ def test_five_hundred_mixed_requests_leave_nothing_behind(olmoe):
         expected = {text: mlxmoe.generate(server.model, text, max_tokens=3) for text in texts}
         before, memory_before = census(range(100))
         after, memory_after = census(range(100, 500))
+    assert "unexpectedly" not in caplog.text
     # A leak for each request of even the rarest kind would add 50.
     assert (
         max((after - before)[name] for name in ("Exchange", "ChatJob", "Choice", "Reply", "Sequence", "Cache", "Task"))
