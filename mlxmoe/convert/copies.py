@@ -51,7 +51,8 @@ def prepare(
     dtype: str | None = None,
 ) -> Checkpoint:
     """The checkpoint to run: the source itself if it will do, and otherwise with a copy that is made once."""
-    if copy := surviving_copy(source, recipe):
+    copy = surviving_copy(source, recipe)
+    if copy:
         warn_of_adapter(source, copy, report)
         return _open_copy(copy)
     location = locate(source, report, check)
@@ -78,7 +79,7 @@ def prepare(
 
 
 def _follow_source(location: Path, report: Report) -> None:
-    """If this is a copy in the cache, named directly, make it again when its source has changed."""
+    """Makes a cached copy again, if it was named directly and its source has changed."""
     if location.parent.resolve() != cache_folder("models").resolve():
         return
     record = record_of(location)
@@ -113,18 +114,21 @@ def surviving_copy(source: Source, recipe: Recipe) -> Path | None:
 
 def folder_for_mlx_lm(source: Source, recipe: Recipe, report: Report) -> Checkpoint:
     """A whole copy in the cache, even of a file that we could run as it is."""
-    if copy := surviving_copy(source, recipe):
+    copy = surviving_copy(source, recipe)
+    if copy:
         return _open_copy(copy)
-    checkpoint = open_checkpoint(location := locate(source, report))
+    location = locate(source, report)
+    checkpoint = open_checkpoint(location)
     return _whole_copy(source, location, recipe, checkpoint, recipe.encodings(checkpoint, report), report)
 
 
 def copy_size(checkpoint: Checkpoint, conversion: Conversion) -> int:
+    """The bytes that a conversion will write."""
     return converted_size(_held(checkpoint, conversion), conversion.encodings)
 
 
 def _held(checkpoint: Checkpoint, conversion: Conversion) -> Checkpoint:
-    """What goes into the copy."""
+    """The part of a checkpoint that goes into its copy."""
     matrices = {path: checkpoint.matrices[path] for path in conversion.encodings}
     return checkpoint.having(matrices, {}) if conversion.is_partial else checkpoint
 
@@ -137,6 +141,7 @@ def _whole_copy(
     encodings: dict[str, Encoding],
     report: Report,
 ) -> Checkpoint:
+    """The cached copy of a whole model, which is made if there is none or it is out of date."""
     record = _record(source, location, recipe)
     copy = _cached_place(record)
     title = f"Converting {record['source']} to {recipe}, once, into {copy}"
@@ -146,6 +151,7 @@ def _whole_copy(
 
 
 def _make_once(copy: Path, location: Path, record: Config, write: Callable[[Path], None], report: Report) -> None:
+    """Has `write` fill a copy's folder, unless the copy is current or another process makes it first."""
     if not _is_current(copy, location):
         with staging(copy, lambda: report(_WAITING)) as staged:
             if not _is_current(copy, location):  # unless the process that we waited for has made it
@@ -156,7 +162,7 @@ def _make_once(copy: Path, location: Path, record: Config, write: Callable[[Path
 
 
 def _keep_own_files(old: Path, new: Path) -> None:
-    """What the user has put in a copy's folder, such as an adapter trained on it, goes into the new one."""
+    """Carries the user's own files, such as an adapter, from an old copy's folder into the new one."""
     converted = converted_files(old)
     for file in all_files(old):
         if file not in converted and not is_litter(file):
@@ -166,15 +172,18 @@ def _keep_own_files(old: Path, new: Path) -> None:
 
 
 def _with_partial_copy(checkpoint: Checkpoint, conversion: Conversion, copy: Path) -> Checkpoint:
-    shards, matrices = sorted(copy.glob("[!.]*.safetensors")), dict(checkpoint.matrices)
+    """The checkpoint, with its converted matrices read from a partial copy."""
+    shards = sorted(copy.glob("[!.]*.safetensors"))
+    matrices = dict(checkpoint.matrices)
     with _blaming(copy):
         regions = {name: region for shard in shards for name, region in safetensors.read_header(shard).items()}
         for path, encoding in conversion.encodings.items():
-            matrices[path] = matrix = Matrix(matrices[path].role, encoding, matrices[path].shape, {})
+            matrix = Matrix(matrices[path].role, encoding, matrices[path].shape, {})
+            matrices[path] = matrix
             for name, expected in encoding.parts(matrix.shape).items():
                 region = regions.get(f"{path}.{name}")
                 if region is None or (region.dtype, region.shape) != expected:
-                    raise CheckpointError(f"It lacks {path}.{name}.")
+                    raise CheckpointError(f"The tensor {path}.{name} is missing, or has the wrong shape.")
                 matrix.parts[name] = Stored((region,))
     patched = checkpoint.having(matrices, checkpoint.tensors)
     patched.files = [*checkpoint.files, *shards]
@@ -182,6 +191,7 @@ def _with_partial_copy(checkpoint: Checkpoint, conversion: Conversion, copy: Pat
 
 
 def convert(source: Source, destination: Path, recipe: Recipe, overwrite: bool, report: Report) -> None:
+    """Writes a model to a folder of the user's choice, as one that mlx-lm can open."""
     destination = destination.resolve()
     _check_destination(destination, local_path(source), overwrite)
     location = locate(source, report)
@@ -208,6 +218,7 @@ def _check_destination(destination: Path, source: Path | None, overwrite: bool) 
 
 
 def _record(source: Source, location: Path, recipe: Recipe) -> Config:
+    """What a copy's mlxmoe.json says of how it was made."""
     return {
         "format_version": FORMAT_VERSION,
         "source": name_of(source),
@@ -222,6 +233,7 @@ def _widths(record: Config) -> tuple[int | None, int | None]:
 
 
 def _cached_place(record: Config) -> Path:
+    """The folder in the cache for the copy with this record."""
     name = re.sub(r"[^\w.-]+", "-", Path(record["source"]).name)[:60].lstrip(".")
     return cache_folder("models") / f"{name}-{digest((record['source'], *_widths(record)))[:12]}"
 
@@ -246,6 +258,7 @@ def _open_copy(copy: Path) -> Checkpoint:
 
 @contextmanager
 def _blaming(copy: Path) -> Iterator[None]:
+    """Turns an error in reading a copy into one that says how to have it made again."""
     try:
         yield
     except CheckpointError as error:

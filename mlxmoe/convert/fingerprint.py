@@ -33,7 +33,7 @@ def fingerprint(location: Path) -> str:
 
 
 def matches_version_1(location: Path, recorded: object, record: Path) -> bool:
-    """Version 1 hashed only names, sizes and modification times. A file written after the record is changed too."""
+    """True if a model still has the fingerprint in a record of version 1, and no file is newer than the record."""
     if _named_templates(location):  # which such a copy lacks
         return False
     written = record.stat().st_ctime_ns
@@ -49,6 +49,7 @@ def matches_version_1(location: Path, recorded: object, record: Path) -> bool:
 
 
 def _files_of(location: Path, with_hidden: bool = False) -> list[Path]:
+    """The files whose change would change a model."""
     if is_gguf(location):
         paths = [location.with_name(name) for name in part_names(location.name)]
     else:

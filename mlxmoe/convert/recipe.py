@@ -21,12 +21,16 @@ GROUP_SIZES = (64, 32)  # the first that divides a row
 
 @dataclass(frozen=True)
 class Conversion:
+    """A copy that a model needs before it can run."""
+
     encodings: dict[str, Encoding]  # of the matrices that the copy holds
     is_partial: bool = False  # it holds nothing else, and the rest is read from the original
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The widths that the user has asked for. None leaves matrices as they are stored."""
+
     bits: int | None = None
     expert_bits: int | None = None
 
@@ -39,10 +43,13 @@ class Recipe:
         self, backend: str, checkpoint: Checkpoint, dtype: str | None, report: Report
     ) -> Conversion | None:
         """The copy that this back end needs, or None if it can run the checkpoint as it is."""
-        if quantized := self._quantized(checkpoint, report):
+        quantized = self._quantized(checkpoint, report)
+        if quantized:
             return Conversion(_in_mlx(checkpoint, quantized, report))
-        dtype, trellises = dtype or checkpoint.dtype, _trellises(checkpoint)
-        if backend == "mlx" and (problem := check.problem(trellises, dtype)):
+        dtype = dtype or checkpoint.dtype
+        trellises = _trellises(checkpoint)
+        problem = check.problem(trellises, dtype) if backend == "mlx" else None
+        if problem:
             remedy = "The native back end runs the checkpoint as it is."
             report(Progress("warning", f"NOT RUNNING EXL3 AS STORED: its Metal kernel {problem}. {remedy}"))
             return Conversion(_in_mlx(checkpoint, {}, report))
@@ -56,11 +63,11 @@ class Recipe:
         return Conversion({path: encodings[path] for path in needed}, is_partial=True)
 
     def encodings(self, checkpoint: Checkpoint, report: Report) -> dict[str, Encoding]:
-        """Those of a copy that mlx-lm can open."""
+        """Each matrix's encoding in a copy that mlx-lm can open."""
         return _in_mlx(checkpoint, self._quantized(checkpoint, report), report)
 
     def _quantized(self, checkpoint: Checkpoint, report: Report) -> dict[str, Encoding]:
-        """Warns of each way in which the result differs from what was asked."""
+        """The new encodings of the matrices that this recipe quantizes. It warns where it cannot do as asked."""
         chosen: dict[str, Encoding] = {}
         if not self.bits and not self.expert_bits:
             return chosen
@@ -70,7 +77,8 @@ class Recipe:
         widths = {"expert": self.expert_bits or self.bits, "shared": self.bits, "table": self.bits, "router": None}
         exceptions: dict[str, list[str]] = {}
         for path, matrix in checkpoint.matrices.items():
-            bits, old = widths[matrix.role], matrix.encoding
+            bits = widths[matrix.role]
+            old = matrix.encoding
             # MLX has no EXL3, so for that any width is a conversion.
             stored_bits = math.inf if old.kind == "exl3" else old.bits
             if bits is None or bits == stored_bits or not allows(path, layers[path]):
@@ -82,9 +90,8 @@ class Recipe:
                 exception = "stay as they are, because 32 does not divide their rows"
             else:
                 chosen[path] = Encoding("affine", bits, group_size, checkpoint.dtype)
-                exception = (
-                    "are quantized a second time; the original weights would give a better model" * old.is_quantized
-                )
+                again = "are quantized a second time; the original weights would give a better model"
+                exception = again if old.is_quantized else ""
             if exception:
                 exceptions.setdefault(exception, []).append(path)
         for exception, paths in exceptions.items():
@@ -95,6 +102,7 @@ class Recipe:
 
 
 def _can_run(matrix: Matrix, block_kinds: Collection[str]) -> bool:
+    """True if a back end that reads these block types can use a matrix as it is stored."""
     if matrix.role == "table":  # its rows are decoded on the host
         return matrix.is_in_place
     is_readable = all(each.kind in block_kinds for each in slices_of(matrix.encoding) if each.block)
@@ -106,8 +114,9 @@ def _passed_on_metal(checkpoint: Checkpoint, dtype: str, report: Report) -> list
     matrices = (matrix for matrix in checkpoint.matrices.values() if matrix.role != "table")
     used = {each.kind: each for matrix in matrices for each in slices_of(matrix.encoding) if each.kind in blocks.KINDS}
     problems = {kind: check.problem([encoding], dtype) for kind, encoding in used.items()}
-    if failed := [kind for kind, problem in problems.items() if problem]:
-        remedy = "Please report this, with the output of `mlxmoe doctor`. " * machine.has_gpu()
+    failed = [kind for kind, problem in problems.items() if problem]
+    if failed:
+        remedy = "Please report this, with the output of `mlxmoe doctor`. " if machine.has_gpu() else ""
         cause = f"NOT RUNNING {', '.join(failed)} AS STORED: the Metal kernel {problems[failed[0]]}"
         report(Progress("warning", f"{cause}. {remedy}A converted copy of those matrices is used instead."))
     return [kind for kind in used if kind not in failed]
@@ -118,7 +127,7 @@ def _trellises(checkpoint: Checkpoint) -> list[Exl3]:
 
 
 def _in_mlx(checkpoint: Checkpoint, chosen: dict[str, Encoding], report: Report) -> dict[str, Encoding]:
-    """`chosen`, and every other matrix in the nearest of MLX's encodings."""
+    """Each matrix's encoding: the one in `chosen`, or else the nearest that MLX has."""
     encodings = {}
     for path, matrix in checkpoint.matrices.items():
         new = in_mlx(matrix.encoding, checkpoint.dtype) if checkpoint.half_type else matrix.encoding
@@ -129,7 +138,8 @@ def _in_mlx(checkpoint: Checkpoint, chosen: dict[str, Encoding], report: Report)
         if isinstance(old.parts.get("weight"), Decoded) and path not in chosen
     ]
     if decoded:
-        size, dtype = format_size(sum(old.nbytes for old in decoded)), decoded[0].encoding.dtype
+        size = format_size(sum(old.nbytes for old in decoded))
+        dtype = decoded[0].encoding.dtype
         change = f"MLX lacks the encoding of this release's experts, so they are decoded to {dtype}, and take {size}"
         report(Progress("warning", f"{change}; expert_bits=8 would about halve that, and round them again."))
     left = {

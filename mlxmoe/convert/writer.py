@@ -30,7 +30,7 @@ SHARD_BYTES = 5 << 30
 
 
 def narrow_norms(checkpoint: Checkpoint) -> None:
-    """For a copy that other programs will open, in which a float32 norm would make every activation float32."""
+    """Casts norms to the model's type. In other programs a float32 norm would make every activation float32."""
     for name, tensor in checkpoint.tensors.items():
         if is_offset_norm(checkpoint.config, name) and isinstance(tensor, mx.array):
             checkpoint.tensors[name] = tensor.astype(mlx_type(checkpoint.dtype))
@@ -39,6 +39,7 @@ def narrow_norms(checkpoint: Checkpoint) -> None:
 def write_model(
     checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
 ) -> None:
+    """Writes a whole model folder: its configs, its tokenizer and its weights."""
     paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
     write_json(folder / "config.json", _config(checkpoint, encodings, paths))
     if checkpoint.generation_config:
@@ -48,6 +49,7 @@ def write_model(
 
 
 def converted_size(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) -> int:
+    """The bytes of a checkpoint's tensors in these encodings."""
     matrices = sum(encodings[path].nbytes(matrix.shape) for path, matrix in checkpoint.matrices.items())
     types = _saved_types(checkpoint)
     return matrices + sum(_nbytes((types[name], tuple(each.shape))) for name, each in checkpoint.tensors.items())
@@ -56,7 +58,7 @@ def converted_size(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) ->
 def write_weights(
     checkpoint: Checkpoint, encodings: Mapping[str, Encoding], folder: Path, title: str, report: Report
 ) -> None:
-    """Uses the checkpoint up: each tensor is let go once written, as one that had to be computed stays in memory."""
+    """Writes the weights, and uses the checkpoint up: a computed tensor would otherwise stay in memory."""
     paths = {path: _saved_paths(checkpoint, path) for path in checkpoint.matrices}
     types = _saved_types(checkpoint)
     wanted = {name: (types[name], tuple(tensor.shape)) for name, tensor in checkpoint.tensors.items()}
@@ -67,7 +69,8 @@ def write_weights(
         }
     total = converted_size(checkpoint, encodings)
     check_free_space(folder, total, "The converted model")
-    message, done = f"{title} ({format_size(total)})", 0
+    message = f"{title} ({format_size(total)})"
+    done = 0
     report(Progress("convert", message, done, total))
 
     places = _start_shards(folder, wanted)
@@ -87,6 +90,7 @@ def _nbytes(tensor: tuple[str, Shape]) -> int:
 
 
 def _saved_types(checkpoint: Checkpoint) -> dict[str, str]:
+    """The type in which each tensor that is not a matrix is saved."""
     types = {name: dtype_of(tensor) for name, tensor in checkpoint.tensors.items()}
     if not checkpoint.half_type:
         return types
@@ -95,12 +99,15 @@ def _saved_types(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _saved_paths(checkpoint: Checkpoint, path: str) -> list[str]:
+    """The paths under which a matrix is saved: its own, or for DBRX one for each expert."""
     matrix = checkpoint.matrices[path]
     is_listed = checkpoint.config["model_type"] == "dbrx" and matrix.role == "expert"
     return dbrx.saved_paths(path, matrix.shape[0]) if is_listed else [path]
 
 
 def _config(checkpoint: Checkpoint, encodings: Mapping[str, Encoding], paths: Mapping[str, list[str]]) -> Config:
+    """The copy's config, which says how each matrix is quantized."""
+
     def without_quantization(config: Config) -> Config:
         return {key: value for key, value in config.items() if key not in ("quantization", "quantization_config")}
 
@@ -175,7 +182,8 @@ def _of_one_encoding(matrix: Matrix) -> list[Matrix]:
 
 def _pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, HostArray]]]:
     """Runs of whole rows, each with the index of its matrix in the stack."""
-    is_stack, rows = len(matrix.shape) == 3, matrix.shape[-2]
+    is_stack = len(matrix.shape) == 3
+    rows = matrix.shape[-2]
     computed = {name: to_host(files.load(part)) for name, part in matrix.parts.items() if isinstance(part, mx.array)}
 
     def whole(name: str, part: Tensor, member: int) -> Stored | HostArray:
@@ -196,8 +204,9 @@ def _pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, HostA
 
 
 def _decoded_pieces(matrix: Matrix, files: Files) -> Iterator[tuple[int, dict[str, HostArray]]]:
-    """The same for EXL3, whose rows are not runs of bytes, and so come as float32."""
-    is_stack, blocks = len(matrix.shape) == 3, max(1, PIECE // (exl3.BLOCK * matrix.shape[-1]))
+    """Runs of an EXL3 matrix's rows, as float32, since they are not runs of bytes on disk."""
+    is_stack = len(matrix.shape) == 3
+    blocks = max(1, PIECE // (exl3.BLOCK * matrix.shape[-1]))
 
     def read(part: Tensor, member: int) -> HostArray:
         if isinstance(part, mx.array):

@@ -19,10 +19,12 @@ from mlxmoe.sizes import format_size
 
 
 def repo_folder(repo: str) -> Path:
+    """A repository's folder in the Hugging Face cache."""
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
 def path_of(file: RemoteFile) -> Path:
+    """Where a remote file lies in the cache once it is downloaded."""
     return repo_folder(file.repo) / "snapshots" / file.commit / file.name
 
 
@@ -35,6 +37,7 @@ def _partial_of(file: RemoteFile) -> Path:
 
 
 def _bytes_here(file: RemoteFile) -> int:
+    """How many of a file's bytes have been downloaded."""
     sizes = [0]
     for path in (_partial_of(file), _blob_of(file), path_of(file)):  # in the order in which it moves
         with suppress(FileNotFoundError):
@@ -43,7 +46,9 @@ def _bytes_here(file: RemoteFile) -> int:
 
 
 def fetch_weights(files: Sequence[RemoteFile], name: str, report: Report) -> None:
-    total, here = sum(file.size for file in files), sum(map(_bytes_here, files))
+    """Downloads a model's weight files in parallel, and reports the progress."""
+    total = sum(file.size for file in files)
+    here = sum(map(_bytes_here, files))
     check_free_space(repo_folder(files[0].repo), total - here, f"Downloading {name}")
     resumed = f", of which {format_size(total - here)} is left" if here else ""
     message = f"Downloading {name} ({format_size(total)}{resumed})"
@@ -57,7 +62,10 @@ def fetch_weights(files: Sequence[RemoteFile], name: str, report: Report) -> Non
 
 
 def fetch(file: RemoteFile, transfer: Transfer, xet: bool = False) -> None:
-    path, blob, partial = path_of(file), _blob_of(file), _partial_of(file)
+    """Downloads one file into the cache, resuming an earlier try, or waits for the process that is doing so."""
+    path = path_of(file)
+    blob = _blob_of(file)
+    partial = _partial_of(file)
     if path.exists():
         return
     blob.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +86,7 @@ def fetch(file: RemoteFile, transfer: Transfer, xet: bool = False) -> None:
 
 
 def _complete(file: RemoteFile, output: BinaryIO, transfer: Transfer, xet: bool) -> bool:
-    """Returns whether it is intact. It is hashed as it comes, so only the bytes of an earlier run are read back."""
+    """Downloads the rest of a file, and returns whether it is intact. Only an earlier run's bytes are read back."""
     digest = hashlib.sha256()
     while data := output.read(1 << 22):
         digest.update(data)
@@ -92,6 +100,7 @@ def _complete(file: RemoteFile, output: BinaryIO, transfer: Transfer, xet: bool)
 
 
 def _link(path: Path, blob: Path) -> None:
+    """Links a snapshot's file to its blob."""
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from mlxmoe.hub.remote import RemoteFile
 from mlxmoe.hub.transfers import Transfer
 
 # A GGUF header states no length. Only a model's first part has the vocabulary, of up to 16 MB.
-FIRST_GGUF_BYTES, MOST_GGUF_BYTES = 32 << 10, 64 << 20
+FIRST_GGUF_BYTES = 32 << 10
+MOST_GGUF_BYTES = 64 << 20
 
 
 def write_stand_in(file: RemoteFile, path: Path, transfer: Transfer) -> None:

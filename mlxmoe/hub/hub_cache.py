@@ -52,7 +52,7 @@ def _hash_of(blob: Path) -> str:
 
 
 def lacks_links(repository: Path) -> bool:
-    """Whether it is on a disk without symbolic links, where downloads put the files themselves in the snapshot."""
+    """True if a repository's disk has no symbolic links, so that its snapshots hold the files themselves."""
     if not (repository / "blobs").is_dir() or blobs_in(repository):
         return False
     with warnings.catch_warnings(action="ignore"):

@@ -23,6 +23,8 @@ _SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A model that is on this machine."""
+
     name: str  # `load` takes it, or any part of it that no other name has
     source: str  # a Hub id or a path
     origin: str  # "Hugging Face", "LM Studio", "Ollama", or "mlxmoe" for a converted copy
@@ -31,7 +33,7 @@ class LocalModel:
 
 
 def list_models(unusable: bool = False) -> list[LocalModel]:
-    """Those that are whole, and of a format and an architecture that we open. With `unusable`, the others too."""
+    """The models on this machine that are whole and can be run. With `unusable`, the others too."""
     found = (
         LocalModel(entry.name, entry.source, entry.origin, size_of(files_of(entry)), problem_of(entry))
         for entry in stores.entries()
@@ -46,9 +48,11 @@ def find(name: str) -> Entry | None:
     so that converting it does not make its name ambiguous.
     """
     entries = stores.entries()
-    if (entry := stores.named(name, entries)) or Reference.parse(name) or name.startswith(("/", ".", "~")):
+    entry = stores.named(name, entries)
+    if entry or Reference.parse(name) or name.startswith(("/", ".", "~")):
         return entry
-    if len(matches := stores.containing(name, entries)) > 1:
+    matches = stores.containing(name, entries)
+    if len(matches) > 1:
         matches = [entry for entry in matches if not problem_of(entry)] or matches
         paths = {entry.path.resolve() for entry in matches}
         matches = [entry for entry in matches if original_of(entry) not in paths] or matches
@@ -60,7 +64,8 @@ def original_of(entry: Entry) -> Path | None:
     source = stores.record_of(entry.path).get("source") if entry.origin == stores.COPY else None
     if not isinstance(source, str):
         return None
-    path = repositories.cached(reference) if (reference := Reference.parse(source)) else Path(source)
+    reference = Reference.parse(source)
+    path = repositories.cached(reference) if reference else Path(source)
     return path.resolve() if path and os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
@@ -99,6 +104,7 @@ def converted_files(copy: Path) -> list[Path]:
 
 
 def size_of(files: list[Path]) -> int:
+    """The bytes of those of these files that exist."""
     total = 0
     for file in files:
         with suppress(OSError):
@@ -107,7 +113,7 @@ def size_of(files: list[Path]) -> int:
 
 
 def problem_of(entry: Entry) -> str | None:
-    """What its config or its header shows."""
+    """Why a model cannot be run, as far as its config or its header shows; None if it can."""
     try:
         _check(entry)
     except Error as error:
@@ -118,7 +124,7 @@ def problem_of(entry: Entry) -> str | None:
 
 
 def is_unfinished(entry: Entry) -> bool:
-    """Whether it is a download that lacks files, of a model that we might run."""
+    """True if an entry is a download that lacks files, of a model that we might run."""
     if entry.reference is None or repositories.cached(entry.reference):
         return False
     try:
@@ -130,10 +136,11 @@ def is_unfinished(entry: Entry) -> bool:
 
 
 def _check(entry: Entry) -> None:
+    """Raises an `Error` that says why a model cannot be run, if it cannot."""
     record = stores.record_of(entry.path) if entry.origin == stores.COPY else {}
     if record.get("partial"):
         if original_of(entry) is None:
-            raise CheckpointError(f"It holds only a part of {record.get('source')}, which is gone.")
+            raise CheckpointError(f"This copy holds only a part of {record.get('source')}, which is gone.")
         return
     if is_unfinished(entry):
         raise CheckpointError(f"Some of its files are missing. `mlxmoe pull {entry.name}` fetches them.")

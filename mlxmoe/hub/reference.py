@@ -28,7 +28,7 @@ _PART_OF_MODEL = re.compile(r"[^/]+\.(safetensors|json|jinja|model|md|txt)")
 
 @dataclass(frozen=True)
 class Reference:
-    """owner/name, with @revision if it is not main, and with :Q4_K_M, :file.gguf or /file.gguf for one GGUF model."""
+    """A model on the Hub: owner/name, then any @revision, and :Q4_K_M, :file.gguf or /file.gguf for a GGUF model."""
 
     repo: str
     revision: str = "main"  # a branch, a tag, a commit, or such as refs/pr/3
@@ -36,7 +36,7 @@ class Reference:
 
     @classmethod
     def parse(cls, text: str) -> "Reference | None":
-        """`text` is a Hub id, or the address of a model's page or file."""
+        """The reference for a Hub id, or for the address of a model's page or file. None for any other text."""
         match = _REFERENCE.fullmatch(hub_id(text)) if len(text) < 1000 else None
         if not match or re.search(r"\.\.|--|\.(safetensors|gguf|bin)$", match["repo"]):
             return None
@@ -47,7 +47,7 @@ class Reference:
 
     @property
     def place(self) -> str:
-        """Its name without the variant."""
+        """The repository and its revision, without the variant."""
         return self.repo if self.revision == "main" else f"{self.repo}@{self.revision}"
 
     def snapshot(self) -> Path | None:
@@ -78,7 +78,7 @@ def hub_id(text: str) -> str:
 
 
 def snapshot_in(folder: Path, revision: str) -> Path | None:
-    """`folder` is a repository's, in the cache's layout."""
+    """A revision's folder within a repository's folder in the cache, if it is there."""
     with suppress(OSError, ValueError):
         commit = revision if _COMMIT.fullmatch(revision) else (folder / "refs" / revision).read_text().strip()
         if commit.isalnum() and (folder / "snapshots" / commit).is_dir():
@@ -87,7 +87,7 @@ def snapshot_in(folder: Path, revision: str) -> Path | None:
 
 
 def revisions_in(folder: Path) -> list[str]:
-    """main, then the other names that the cache has, then its commits."""
+    """A cached repository's revisions: main, then its other names, then its commits."""
     names: list[str] = []
     with suppress(OSError):
         names = sorted(file_names(folder / "refs", MAX_DEPTH), key=lambda name: name != "main")

@@ -33,7 +33,8 @@ class RemoteFile:
 
 def list_files(repo: str, revision: str, transfer: Transfer) -> dict[str, RemoteFile]:
     _check_proxy_settings()
-    commit, files = _commit_of(repo, revision, transfer), {}
+    commit = _commit_of(repo, revision, transfer)
+    files = {}
     for entry in hub.HfApi().list_repo_tree(repo, revision=commit, recursive=True):  # which retries by itself
         if isinstance(entry, hub.RepoFile):
             sha256 = entry.lfs.sha256 if entry.lfs else None
@@ -45,7 +46,7 @@ def list_files(repo: str, revision: str, transfer: Transfer) -> dict[str, Remote
 
 
 def _check_proxy_settings() -> None:
-    """The HTTP client reads them when it is made."""
+    """Makes the HTTP client, so that proxy settings which it cannot use get a clear error."""
     try:
         hub.get_session()
     except (ValueError, httpx2.InvalidURL) as error:
@@ -70,18 +71,19 @@ def _commit_of(repo: str, revision: str, transfer: Transfer) -> str:
 
 
 def list_branches(repo: str) -> list[str]:
-    """Only for a hint, so none if they cannot be had."""
+    """A repository's branches. They serve only as a hint, so a failure gives none."""
     with suppress(httpx2.HTTPError, ValueError, KeyError):
         return sorted(branch.name for branch in hub.HfApi().list_repo_refs(repo).branches)
     return []
 
 
 def read(file: RemoteFile, start: int, end: int, transfer: Transfer, xet: bool = False) -> Iterator[bytes]:
-    """The bytes from `start` to `end`, taken up again wherever a connection breaks."""
+    """A file's bytes from `start` to `end`, taken up again wherever a connection breaks."""
     xet = xet and bool(file.xet_hash) and not constants.HF_HUB_DISABLE_XET and find_spec("hf_xet") is not None
     failures = 0
     while start < end:
-        source, began = _from_xet if xet and transfer.xet_works else _from_http, start
+        source = _from_xet if xet and transfer.xet_works else _from_http
+        began = start
         try:
             with closing(source(file, start, end, transfer)) as pieces:
                 for data in pieces:
@@ -106,6 +108,7 @@ def _timeout() -> httpx2.Timeout:
 
 
 def _from_http(file: RemoteFile, start: int, end: int, _: Transfer) -> Generator[bytes]:
+    """The first part of a range of a file's bytes, over plain HTTP."""
     last = min(end, start + LONGEST_RANGE) - 1
     headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes={start}-{last}"}
     url = hub.hf_hub_url(file.repo, file.name, revision=file.commit)
@@ -120,10 +123,11 @@ def _from_http(file: RemoteFile, start: int, end: int, _: Transfer) -> Generator
 
 
 def _from_xet(file: RemoteFile, start: int, end: int, transfer: Transfer) -> Generator[bytes]:
-    """A stream, since Xet's download to a file cannot begin in the middle."""
+    """A range of a file's bytes from Xet, as a stream, since its download to a file cannot resume."""
     import hf_xet
 
-    url, headers = f"{constants.ENDPOINT}/api/models/{file.repo}/xet-read-token/{file.commit}", build_hf_headers()
+    url = f"{constants.ENDPOINT}/api/models/{file.repo}/xet-read-token/{file.commit}"
+    headers = build_hf_headers()
     response = hub.get_session().get(url, headers=headers, timeout=_timeout())
     hf_raise_for_status(response)
     access = response.json()
@@ -138,7 +142,7 @@ def _from_xet(file: RemoteFile, start: int, end: int, transfer: Transfer) -> Gen
 
 
 def _xet_session(transfer: Transfer) -> Any:
-    """One for all of a model's files, so that they share its limits on memory and connections."""
+    """The Xet session that all of a model's files share, with its limits on memory and connections."""
     import hf_xet
 
     with transfer.lock:

@@ -24,6 +24,8 @@ _ELSEWHERE = {
 
 @dataclass(frozen=True)
 class Removal:
+    """What removing a model would delete, and what it would keep."""
+
     entry: Entry
     files: list[Path]  # to delete, in this order
     data: dict[Path, int]  # the files whose space that frees, with their sizes
@@ -35,6 +37,7 @@ class Removal:
 
 
 def plan_removal(name: str, needs_whole_name: bool) -> Removal:
+    """Works out what removing the model with this name means. Nothing is deleted yet."""
     entry = _find(name, needs_whole_name)
     if entry.origin == stores.COPY:
         return _plan_for_copy(entry)
@@ -47,7 +50,7 @@ def plan_removal(name: str, needs_whole_name: bool) -> Removal:
 
 
 def remove(removal: Removal) -> int:
-    """Returns the bytes that it freed. A process that has the model open keeps it until it closes it."""
+    """Carries out a removal, and returns the bytes freed. A process that has the model open can go on using it."""
     entry = removal.entry
     try:
         if entry.reference:
@@ -65,11 +68,12 @@ def remove(removal: Removal) -> int:
 
 
 def disk_cache_size() -> int:
+    """The bytes of all prefixes on disk."""
     return size_of([Path(folder, name) for folder, _, names in os.walk(cache_folder("prefixes")) for name in names])
 
 
 def clear_disk_cache() -> None:
-    """It is safe while other processes use it."""
+    """Deletes all prefixes on disk. This is safe while other processes use them."""
     folder = cache_folder("prefixes")
     if folder.is_symlink():
         raise StorageError(f"{folder} is a link, which is not followed. Empty {folder.resolve()} yourself.")
@@ -79,6 +83,7 @@ def clear_disk_cache() -> None:
 
 
 def _find(name: str, needs_whole_name: bool) -> Entry:
+    """The model that a name stands for. With `needs_whole_name`, a part of a name is refused."""
     entries = stores.entries()
     entry = _wholly_named(name, entries)
     if entry:

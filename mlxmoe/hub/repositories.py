@@ -31,7 +31,7 @@ SMALL_FILES = (*tokenizer.FILES, "generation_config.json", safetensors.INDEX, "c
 
 
 def fetch_model(reference: Reference, check: Callable[[Path], object], report: Report) -> Path:
-    """The folder or file of the revision's newest commit. Only what the cache lacks is fetched.
+    """Downloads what the cache lacks of a revision's newest commit, and returns the model's folder or file.
 
     Before any weight is fetched, `check` is given the model's outline, to refuse what cannot be run.
     """
@@ -50,8 +50,9 @@ def fetch_model(reference: Reference, check: Callable[[Path], object], report: R
 
 @contextmanager
 def outline(reference: Reference, with_headers: bool, report: Report) -> Iterator[Path]:
-    """The model; or, rather than download it, a stand-in whose weight files are headers followed by holes."""
-    if found := cached(reference, with_weights=with_headers):
+    """A model's place if it is cached, and otherwise a stand-in whose weight files are headers followed by holes."""
+    found = cached(reference, with_weights=with_headers)
+    if found:
         yield found
         return
     model = _RemoteModel(reference, report)
@@ -78,11 +79,14 @@ def cached(reference: Reference, with_weights: bool = True) -> Path | None:
 
 
 class _RemoteModel:
-    """Lists the repository. Unless the model is a GGUF one, it also fetches the small files, into `folder`."""
+    """A model on the Hub. Making one lists its repository and, unless it is GGUF, fetches its small files."""
 
     def __init__(self, reference: Reference, report: Report) -> None:
-        self._reference, self._report = reference, report
-        repo, place, variant = reference.repo, reference.place, reference.variant
+        self._reference = reference
+        self._report = report
+        repo = reference.repo
+        place = reference.place
+        variant = reference.variant
         [self._files] = self._each(lambda at, transfer: remote.list_files(repo, at, transfer), [reference.revision])
         self.gguf_parts: list[RemoteFile] = []
         self.folder: Path | None = None
@@ -100,12 +104,13 @@ class _RemoteModel:
         self.folder = download.path_of(small[0]).parent
 
     def fetch_sign_of_adapter(self) -> None:
-        """An adapter's smallest file, which is usually its config, so that later loads see that there is one."""
+        """Fetches an adapter's smallest file, usually its config, so that later loads see that there is one."""
         files = [self._files[name] for name in adapters.files_among(self._files)]
         if files:
             self._each(download.fetch, [min(files, key=lambda file: file.size)])
 
     def weights(self) -> list[RemoteFile]:
+        """The model's weight files. A model that its config shows we cannot run is refused."""
         if self.folder is None:
             return self.gguf_parts
         names = safetensors.shard_names(self._files, read_json(self.folder / safetensors.INDEX))
@@ -117,7 +122,8 @@ class _RemoteModel:
         folders.refuse_draft_head(config, self._reference.place)
         huggingface.check_quantization(config)
         model_classes(config)
-        if missing := [name for name in names if name not in self._files]:
+        missing = [name for name in names if name not in self._files]
+        if missing:
             raise CheckpointError(
                 f"The shard {missing[0]} is missing from {self._reference.place}. Choose another copy of the model."
             )
@@ -137,7 +143,7 @@ class _RemoteModel:
                 raise CheckpointError(str(error).replace(temporary, self._reference.place)) from None
 
     def _no_model(self, problem: str) -> CheckpointError:
-        """EXL3 repositories keep each rate on a branch, and no weights on main."""
+        """The error for a repository without a model. EXL3 ones keep each rate on a branch, and none on main."""
         reference = self._reference
         [branches] = self._each(lambda repo, _: remote.list_branches(repo), [reference.repo])
         others = [branch for branch in branches if branch not in (reference.revision, "main")]
@@ -155,7 +161,8 @@ class _RemoteModel:
 
 @contextmanager
 def _explained(reference: Reference) -> Iterator[None]:
-    repo, place = reference.repo, reference.place
+    repo = reference.repo
+    place = reference.place
     state = "cannot be updated" if cached(reference) else "is not downloaded"
     try:
         yield

@@ -1,4 +1,4 @@
-"""From what the user typed to a checkpoint."""
+"""Turns the name or the path that a user gives into a checkpoint."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -22,7 +22,10 @@ Source = str | os.PathLike[str]
 
 
 def resolve(source: Source) -> Path | Reference:
-    """A path that exists comes first, then a name that `mlxmoe models` prints, a Hub id, and a part of a name."""
+    """The path or the Hub reference that the user's words stand for.
+
+    A path that exists comes first, then a name that `mlxmoe models` prints, a Hub id, and a part of a name.
+    """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise OptionError(f"The model must be a Hub id or a path, or a name from `mlxmoe models`, not {source!r}.")
     source = _original(source)
@@ -36,7 +39,8 @@ def resolve(source: Source) -> Path | Reference:
             raise CheckpointError(f"{path} is neither a folder nor a regular file. Give a model's folder or file.")
         return _model_in(path.absolute()) if path.is_dir() else _model_at(path.absolute())
     folders.refuse_broken_link(path)
-    if isinstance(source, str) and (reference := Reference.parse(source)):
+    reference = Reference.parse(source) if isinstance(source, str) else None
+    if reference:
         return reference
     raise CheckpointError(
         f"{path} does not exist. Give a name from `mlxmoe models`, a model's folder or file, "
@@ -45,32 +49,37 @@ def resolve(source: Source) -> Path | Reference:
 
 
 def _entry_for(source: Source) -> stores.Entry | None:
+    """The listed model that a source names, unless that is a path or a cached Hub id."""
     if not isinstance(source, str) or os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
         return None
-    if (reference := Reference.parse(source)) and repositories.cached(reference):
+    reference = Reference.parse(source)
+    if reference and repositories.cached(reference):
         return None
     return library.find(source)
 
 
 def _original(source: Source) -> Source:
-    """A name stands for its Hub id or its path, and a partial copy for the model that it is part of."""
-    if entry := _entry_for(source):
+    """The Hub id or the path behind a listed name, or behind a partial copy."""
+    entry = _entry_for(source)
+    if entry:
         source = entry.source
     with suppress(ValueError):
         record = stores.record_of(Path(os.path.expanduser(source)))  # noqa: PTH111
-        if record.get("partial") and isinstance(original := record.get("source"), str):
+        original = record.get("source")
+        if record.get("partial") and isinstance(original, str):
             return original
     return source
 
 
 def _model_at(file: Path) -> Path:
+    """The model for a file: the file itself, or the blob that an Ollama manifest names."""
     if file.name.startswith("._"):
         raise CheckpointError(f"{file} is only macOS's metadata. Give {file.parent / file.name[2:]}.")
     return ollama.model_file(file) if ollama.is_manifest(file) else file
 
 
 def _model_in(folder: Path) -> Path:
-    """The folder, or the GGUF model in it."""
+    """The model in a folder: the folder itself, or a GGUF file in it."""
     folder = snapshot_in(folder, "main") or folder  # a repository that was copied out of the Hugging Face cache
     names = folders.file_names(folder)
     if not safetensors.holds_model(names):
@@ -89,23 +98,26 @@ def _model_in(folder: Path) -> Path:
 
 def local_path(source: Source) -> Path | None:
     """The folder or file that `source` names, or None if it is on the Hub."""
-    return found if isinstance(found := resolve(source), Path) else None
+    found = resolve(source)
+    return found if isinstance(found, Path) else None
 
 
 def name_of(source: Source) -> str:
-    """The same for every way of writing a path."""
+    """A source's name in records, which is the same for every way of writing its path or its Hub id."""
     path = local_path(source)
     return str(path.resolve()) if path else hub_id(str(_original(source)))
 
 
 def is_on_disk(source: Source) -> bool:
-    """Whether it can be opened without the network."""
-    return isinstance(found := resolve(source), Path) or repositories.cached(found) is not None
+    """True if a model can be opened without the network."""
+    found = resolve(source)
+    return isinstance(found, Path) or repositories.cached(found) is not None
 
 
 def locate(source: Source, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
     """The model's folder or file. One that is already here is used without asking the network."""
-    found, entry = resolve(source), _entry_for(source)
+    found = resolve(source)
+    entry = _entry_for(source)
     if entry and (entry.name != source or entry.origin != stores.HUB):
         report(Progress("note", f"Using {entry.name}, from {entry.origin}."))
     location = found if isinstance(found, Path) else repositories.cached(found) or pull(found, report, check)
@@ -125,7 +137,7 @@ def warn_of_adapter(source: Source, location: Path, report: Report) -> None:
 
 
 def pull(reference: Reference, report: Report, check: Callable[[Checkpoint], object] = lambda _: None) -> Path:
-    """Download or update it. Its headers are opened first, and `check` may refuse it by them too."""
+    """Downloads or updates a model. Its headers are opened first, and `check` may refuse it by them."""
 
     def check_outline(location: Path) -> None:
         checkpoint = open_checkpoint(location, has_data=False)
@@ -136,6 +148,7 @@ def pull(reference: Reference, report: Report, check: Callable[[Checkpoint], obj
 
 
 def open_checkpoint(location: Path, has_data: bool = True) -> Checkpoint:
+    """The index of the model in a folder or a file, whatever its format."""
     if location.is_dir():
         folders.refuse_draft_head(read_json(location / "config.json"), location)
     if not gguf.is_gguf(location):
@@ -155,7 +168,7 @@ def _outline(source: Source, with_headers: bool) -> AbstractContextManager[Path]
 
 @contextmanager
 def peek(source: Source) -> Iterator[Callable[[], Checkpoint]]:
-    """A function that opens the index alone. Nothing large is downloaded, so the tensors must not be read.
+    """Gives a function that opens a model's index without downloading its tensors, which must not be read.
 
     The headers are fetched on this thread, where Ctrl+C arrives; the function is for one that may use MLX.
     """
@@ -164,8 +177,9 @@ def peek(source: Source) -> Iterator[Callable[[], Checkpoint]]:
 
 
 def copies_in_place_of(source: Source) -> list[Path]:
-    """If it is a download that is gone, the whole copies that were made of it."""
-    if not isinstance(reference := resolve(source), Reference) or repositories.cached(reference):
+    """The whole copies that were made of a download which is now gone. Any other source has none."""
+    reference = resolve(source)
+    if not isinstance(reference, Reference) or repositories.cached(reference):
         return []
     records = {folder: stores.record_of(folder) for folder in stores.copy_folders()}
     return [
@@ -176,7 +190,7 @@ def copies_in_place_of(source: Source) -> list[Path]:
 
 
 def _is_same(one: Reference | None, other: Reference) -> bool:
-    """A GGUF model may be named by its file or by its quantization."""
+    """True if two references name one model. A GGUF model may go by its file or by its quantization."""
     if one is None or one.place != other.place or not (one.variant and other.variant):
         return one == other
     by_either = variants.matching([one.variant], other.variant) or variants.matching([other.variant], one.variant)
@@ -184,6 +198,7 @@ def _is_same(one: Reference | None, other: Reference) -> bool:
 
 
 def open_tokenizer(source: Source) -> TokenizerWrapper:
+    """A model's tokenizer, without its weights."""
     with _outline(next(iter(copies_in_place_of(source)), source), with_headers=False) as location:
         if gguf.is_gguf(location):
             found = gguf.load_tokenizer(location)

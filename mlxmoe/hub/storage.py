@@ -17,6 +17,7 @@ SUFFIX = ".mlxmoe-partial"
 
 
 def check_free_space(folder: Path, needed: int, purpose: str) -> None:
+    """Raises a `StorageError` unless the folder's disk has this many bytes free."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if needed > free:
@@ -27,7 +28,7 @@ def check_free_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def try_lock(descriptor: int) -> bool:
-    """The lock ends with the descriptor, so also when its process is killed."""
+    """Locks a file if nothing else has. The lock ends with the descriptor, so also when its process is killed."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -49,9 +50,10 @@ def claim(path: Path, flags: int = os.O_RDONLY) -> int | None:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Remove what killed processes left."""
+    """Removes the staging folders that killed processes have left."""
     for folder in parent.glob(f".*{SUFFIX}"):
-        if (descriptor := claim(folder)) is not None:
+        descriptor = claim(folder)
+        if descriptor is not None:
             shutil.rmtree(folder, ignore_errors=True)
             os.close(descriptor)
 
@@ -64,7 +66,8 @@ def staging(destination: Path, while_waiting: Callable[[], object]) -> Iterator[
         while True:
             remove_abandoned(destination.parent)
             folder.mkdir(parents=True, exist_ok=True)
-            if (descriptor := claim(folder)) is not None:
+            descriptor = claim(folder)
+            if descriptor is not None:
                 break
             while_waiting()
             time.sleep(0.2)
@@ -80,6 +83,7 @@ def staging(destination: Path, while_waiting: Callable[[], object]) -> Iterator[
 
 
 def publish(staged: Path, destination: Path, replace: bool) -> None:
+    """Moves a staged folder to its destination, once its files are on the disk."""
     for path in all_files(staged):
         if not path.is_symlink():
             with path.open("rb") as file:

@@ -17,11 +17,16 @@ from mlxmoe.hub import ollama
 from mlxmoe.hub.reference import Reference, revisions_in, snapshot_in
 
 RECORD = "mlxmoe.json"  # in each converted copy; docs/formats.md describes it
-HUB, COPY, LM_STUDIO, OLLAMA = "Hugging Face", "mlxmoe", "LM Studio", "Ollama"
+HUB = "Hugging Face"
+COPY = "mlxmoe"
+LM_STUDIO = "LM Studio"
+OLLAMA = "Ollama"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A model's name and place, in one of the stores on this machine."""
+
     name: str
     origin: str
     path: Path  # a folder, a GGUF file, or an Ollama manifest
@@ -33,7 +38,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """Each has a name of its own: where two would share one, the later goes by its path."""
+    """Every model in every store. Where two would share a name, the later goes by its path."""
     found: dict[str, Entry] = {}
     for entry in (*_downloads(), *_copies(), *_lm_studio(), *_ollama()):
         name = str(entry.path) if entry.name in found else entry.name
@@ -42,18 +47,19 @@ def entries() -> list[Entry]:
 
 
 def named(name: str, among: list[Entry]) -> Entry | None:
-    """As in Ollama, the tag `latest` may be left out."""
+    """The entry with exactly this name. As in Ollama, the tag `latest` may be left out."""
     return next((entry for entry in among if entry.name in (name, f"{name}:latest")), None)
 
 
 def containing(part: str, among: list[Entry]) -> list[Entry]:
-    """Whatever its case. A name's last component beats a longer one of which it is a part."""
+    """The entries whose names contain this text, in any case. One whose last component it is wins."""
     part = part.casefold()
     found = [entry for entry in among if part.strip() and part in entry.name.casefold()]
     return [entry for entry in found if f"/{entry.name.casefold()}".endswith(f"/{part}")] or found
 
 
 def only(part: str, matches: list[Entry]) -> Entry:
+    """The single match for a part of a name. Several are an error that lists them."""
     if len(matches) > 1:
         names = ", ".join(entry.name for entry in matches[:10])
         raise CheckpointError(f"{part} matches {len(matches)} models. Give more of one name: {names}.")
@@ -61,20 +67,20 @@ def only(part: str, matches: list[Entry]) -> Entry:
 
 
 def record_of(copy: Path) -> Config:
-    """Empty if it is missing or damaged."""
+    """A converted copy's record. It is empty if the file is missing or damaged."""
     with suppress(CheckpointError):
         return read_json(copy / RECORD)
     return {}
 
 
 def copy_folders() -> list[Path]:
-    """Without those in which a removed copy has left only the user's files."""
+    """The folders of converted copies, except those where a removed copy has left only the user's files."""
     found = sorted(cache_folder("models").glob("[!.]*/"))
     return [folder for folder in found if os.path.lexists(folder / RECORD) or os.path.lexists(folder / "config.json")]
 
 
 def _copies() -> Iterator[Entry]:
-    """Such as NAME:8bit-4bit-experts. Copies that this would not tell apart go by their folders' names."""
+    """The converted copies, named like NAME:8bit-4bit-experts, or by their folders where that is ambiguous."""
     names = {folder: _copy_name(folder) for folder in copy_folders()}
     for folder, name in names.items():
         yield Entry(name if list(names.values()).count(name) == 1 else folder.name, COPY, folder)
@@ -82,7 +88,8 @@ def _copies() -> Iterator[Entry]:
 
 def _copy_name(folder: Path) -> str:
     record = record_of(folder)
-    bits, expert_bits = record.get("bits"), record.get("expert_bits")
+    bits = record.get("bits")
+    expert_bits = record.get("expert_bits")
     widths = [f"{bits}bit"] if bits else []
     if expert_bits not in (None, bits):
         widths.append(f"{expert_bits}bit-experts")
@@ -91,7 +98,7 @@ def _copy_name(folder: Path) -> str:
 
 
 def _models_in(folder: Path, depth: int) -> list[str]:
-    """The GGUF ones."""
+    """The names of the GGUF models in a folder."""
     with suppress(OSError):
         return models_among(folders.file_names(folder, depth))
     return []
@@ -112,10 +119,11 @@ def _downloads() -> Iterator[Entry]:
 
 
 def _in_repository(folder: Path, repo: str) -> Iterator[Entry]:
-    """Revisions that differ only in such as a README share their weights, and are listed once."""
+    """A cached repository's models. Revisions that share their weights are listed once."""
     seen = set()
     for revision in revisions_in(folder):
-        snapshot, reference = snapshot_in(folder, revision), Reference(repo, revision)
+        snapshot = snapshot_in(folder, revision)
+        reference = Reference(repo, revision)
         if snapshot is None:
             continue
         files = [file for file in snapshot.glob("[!.]*.safetensors") if not adapters.is_adapter_file(file.name)]
@@ -124,13 +132,14 @@ def _in_repository(folder: Path, repo: str) -> Iterator[Entry]:
             seen.add(weights)
             yield Entry(reference.place, HUB, snapshot, reference)
         for name in _models_in(snapshot, folders.MAX_DEPTH):
-            if (weights := frozenset([os.path.realpath(snapshot / name)])) not in seen:
+            weights = frozenset([os.path.realpath(snapshot / name)])
+            if weights not in seen:
                 seen.add(weights)
                 yield Entry(f"{reference.place}:{name}", HUB, snapshot / name, replace(reference, variant=name))
 
 
 def _lm_studio_roots() -> list[Path]:
-    """LM Studio's home can be moved, and its settings can put the models elsewhere again."""
+    """LM Studio's folders of models. Its home can be moved, and its settings can put them elsewhere again."""
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(OSError, ValueError):
         homes.append(Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
@@ -143,10 +152,11 @@ def _lm_studio_roots() -> list[Path]:
 
 
 def _lm_studio() -> Iterator[Entry]:
-    """A model is at OWNER/NAME, or a folder deeper."""
+    """LM Studio's models. Each is at OWNER/NAME, or a folder deeper."""
     for root in _lm_studio_roots():
         for folder in sorted([*root.glob("*/*/"), *root.glob("*/*/*/")]):
-            if not folders.is_hidden(place := os.path.relpath(folder, root)):
+            place = os.path.relpath(folder, root)
+            if not folders.is_hidden(place):
                 names = _models_in(folder, depth=0)
                 # Without a config, weights beside a GGUF model or in a subfolder are only such as a vision tower.
                 may_be_model = os.path.lexists(folder / "config.json") or (place.count("/") == 1 and not names)

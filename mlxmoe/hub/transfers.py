@@ -38,6 +38,7 @@ class Transfer:
         self.lock = threading.Lock()
 
     def pause(self, seconds: float = 0) -> None:
+        """Waits this long, and raises `Stopped` if the caller has gone."""
         if self.stopped.wait(seconds):
             raise Stopped
 
@@ -46,21 +47,26 @@ class Transfer:
         if not is_transient(error) or failures >= len(BACKOFF_SECONDS):
             raise error
         if isinstance(error, HfHubHTTPError):
-            cause, asked = f"The Hub answered {error.response.status_code}", _asked_wait(error.response)
+            cause = f"The Hub answered {error.response.status_code}"
+            asked = _asked_wait(error.response)
         else:
-            cause, asked = "The connection to the Hub failed", 0
+            cause = "The connection to the Hub failed"
+            asked = 0
         self.warnings.append(f"{cause}. Waiting, and trying again.")
         self.pause(max(BACKOFF_SECONDS[failures], min(asked, LONGEST_WAIT)))
 
 
 def is_transient(error: Exception) -> bool:
+    """True if a request that failed in this way is worth repeating."""
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     return isinstance(error, httpx2.TransportError)
 
 
 def _asked_wait(response: httpx2.Response) -> int:
-    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    """The seconds for which the Hub has asked us to wait."""
+    limit = parse_ratelimit_headers(response.headers)
+    after = response.headers.get("Retry-After", "")
     if limit and limit.remaining == 0:
         return limit.reset_in_seconds
     return int(after) if after.isdecimal() else 0
@@ -69,8 +75,10 @@ def _asked_wait(response: httpx2.Response) -> int:
 def in_parallel(
     job: Callable[[T, Transfer], R], items: Sequence[T], report: Report, progress: Callable[[], Progress]
 ) -> list[R]:
-    """Each item's result. The first failure stops all jobs, and so does an exception from `report`."""
-    transfer, results, reported = Transfer(), dict[int, R](), set[str]()
+    """Runs a job for each item, and returns the results. A failure, also one of `report`, stops them all."""
+    transfer = Transfer()
+    results: dict[int, R] = {}
+    reported: set[str] = set()
     waiting = iter(list(enumerate(items)))
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
@@ -92,7 +100,8 @@ def in_parallel(
         running = len(threads)
         while running:
             try:
-                if error := outcomes.get(timeout=REPORT_SECONDS):
+                error = outcomes.get(timeout=REPORT_SECONDS)
+                if error:
                     raise error
                 running -= 1
             except queue.Empty:
