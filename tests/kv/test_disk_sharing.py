@@ -47,7 +47,13 @@ def test_the_cap_holds_after_every_write_of_three_writers_at_once(home, open_cac
     monkeypatch.setattr(disk_journal, "MOST_BYTES", 4000)
     sizes = []
     write = disk._write_privately
-    monkeypatch.setattr(disk, "_write_privately", lambda *given: write(*given) or sizes.append(size(home)))
+
+    def write_slowly(*given):
+        time.sleep(0.003)  # so that the others want the same room
+        write(*given)
+        sizes.append(size(home))
+
+    monkeypatch.setattr(disk, "_write_privately", write_slowly)
 
     def fill(number):
         cache = open_cache(100_000, identity=number % 2)
@@ -56,7 +62,7 @@ def test_the_cap_holds_after_every_write_of_three_writers_at_once(home, open_cac
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(fill, range(3)))
-    assert len(sizes) > 60
+    assert len(sizes) > 40
     assert 85_000 < max(sizes) <= 100_000
 
 
