@@ -41,6 +41,7 @@ class LoadKeywords(TypedDict, total=False):
     low_priority_prefetch: bool | None
     keep_awake: bool | None
     large_command_buffers: bool | None
+    fused_step: str | None
     compile: bool | None
     tuned: bool | None
     threads: int | None

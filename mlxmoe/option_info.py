@@ -6,21 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, fields
 from typing import Any
 
-from mlxmoe.options import PROMPT_FORMATS, GenerationOptions, LoadOptions, Options
-
-# What those options mean that have no flag, and so no help in `options`.
-_WITHOUT_FLAGS = {
-    "conversations": "the most conversations that keep their prefixes in memory",
-    "cache_scope": "a name; models with different scopes share no prefixes on disk",
-    "on_progress": "a function that is called with each `Progress`",
-    "logits_processors": "functions from the tokens so far and the logits to new logits",
-    "continue_final_message": "continue the assistant's last message, and return only the new text",
-    "tools": "functions that the model may call, in OpenAI's chat form",
-    "tool_choice": "auto, none, required, or a tool's name",
-    "parallel_tool_calls": "allow several calls in one reply",
-    "cache_label": "marks this prompt's prefixes on disk for `forget_prefixes`",
-    "cancel": "a threading.Event; the reply ends once it is set",
-}
+from mlxmoe.options import GenerationOptions, LoadOptions, Options
 
 
 @dataclass(frozen=True)
@@ -77,7 +63,7 @@ def options_of(kind: type[Options]) -> list[Option]:
 
 def _described(declared: Field[Any]) -> Option:
     rule = declared.metadata["rule"]
-    text = declared.metadata["help"] or _WITHOUT_FLAGS.get(declared.name, "")
+    text = declared.metadata["help"]
     metavar, _, rest = text.partition(": ")
     has_metavar = metavar.isupper()
     return Option(
@@ -86,10 +72,10 @@ def _described(declared: Field[Any]) -> Option:
         type=rule.type,
         default=declared.default_factory(),  # type: ignore[operator]
         choices=rule.choices,
-        names=PROMPT_FORMATS if declared.name == "prompt_format" else (),
+        names=rule.names,
         metavar=metavar if has_metavar else None,
         aliases=declared.metadata["aliases"],
-        has_flag=declared.metadata["help"] is not None,
+        has_flag=declared.metadata["has_flag"],
     )
 
 

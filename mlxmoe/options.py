@@ -45,6 +45,7 @@ class Rule:
     type: Any = str  # of a flag's value
     choices: Sequence[object] | None = None
     bounds: Mapping[str, float] = field(default_factory=dict)  # as pydantic names them
+    names: Sequence[str] = ()  # values with a meaning of their own, where any other is a path
 
 
 def _whole(least: int, most: float = math.inf) -> Rule:
@@ -140,7 +141,10 @@ def _tools(name: str, given: Any) -> Any:
     return tools
 
 
-_BITS, _SIZE, _SHARE, _DENSITY = _one_of(2, 3, 4, 5, 6, 8), Rule(parse_size), _number(most=1), _number(0, 1, zero=False)
+_BITS = _one_of(2, 3, 4, 5, 6, 8)
+_SIZE = Rule(parse_size)
+_SHARE = _number(most=1)
+_DENSITY = _number(0, 1, zero=False)
 _SWITCH = _such_that(lambda value: isinstance(value, bool), "True or False", bool)
 _FUNCTION = _such_that(callable, "a function")
 _FOLDER = _such_that(lambda value: isinstance(value, str | os.PathLike) and value != "", "a folder's path")
@@ -164,9 +168,10 @@ _BIASES = _such_that(
 )
 
 
-def _option(default: Any, rule: Rule, text: str | None = None, *aliases: str) -> Any:
-    """It has a flag if it has `text`, the flag's help, which may begin with a name for its value and a colon."""
-    return field(default_factory=lambda: default, metadata={"rule": rule, "help": text, "aliases": aliases})
+def _option(default: Any, rule: Rule, text: str, *aliases: str, has_flag: bool = True) -> Any:
+    """Declares an option. `text` is its help, which may begin with a name for its flag's value and a colon."""
+    metadata = {"rule": rule, "help": text, "aliases": aliases, "has_flag": has_flag}
+    return field(default_factory=lambda: default, metadata=metadata)
 
 
 def check_names(given: Collection[str], known: Collection[str]) -> None:
@@ -215,9 +220,13 @@ class LoadOptions(Options):
     context: int | None = _option(None, _whole(1), "TOKENS: cap on the prompt and the reply together")
     kv_bits: int | None = _option(None, _BITS, "quantize the key/value cache")
     batch_size: int = _option(16, _whole(1, 256), "the most replies decoded together")
-    conversations: int | None = _option(None, _whole(1, 1024))
+    conversations: int | None = _option(
+        None, _whole(1, 1024), "the most conversations that keep their prefixes in memory", has_flag=False
+    )
     disk_cache: int | None = _option(None, _SIZE, "SIZE: disk space for prompts' prefixes, which outlive a restart")
-    cache_scope: str | None = _option(None, _TEXT)
+    cache_scope: str | None = _option(
+        None, _TEXT, "a name; models with different scopes share no prefixes on disk", has_flag=False
+    )
     io_threads: int = _option(8, _whole(1, 256), "parallel reads of streamed experts")
     direct_io: bool | None = _option(None, _SWITCH, "bypass the file cache (default: when the model exceeds memory)")
     prefetch: bool = _option(True, _SWITCH, "read the experts that the next layer will probably want")
@@ -231,7 +240,9 @@ class LoadOptions(Options):
     compile: bool = _option(True, _SWITCH, "compile the mlx back end's stateless blocks for decoding")
     tuned: bool = _option(True, _SWITCH, "use what `mlxmoe tune` has found for this model")
     threads: int | None = _option(None, _whole(1, 256), "of the native kernels (default: one for each core)")
-    on_progress: Report | None = _option(None, _FUNCTION)
+    on_progress: Report | None = _option(
+        None, _FUNCTION, "a function that is called with each `Progress`", has_flag=False
+    )
     backend: str = _option("auto", _one_of("auto", "mlx", "native"), "auto is mlx with a GPU, and otherwise native")
     dtype: str | None = _option(None, _one_of("float32", "float16", "bfloat16"), "of activations; float32 is exact")
     routers: str | Path | None = _option(None, _FOLDER, "DIR: from train-routers; skipping heads and neurons is lossy")
@@ -257,27 +268,41 @@ class GenerationOptions(Options):
     presence_penalty: float = _option(0.0, _number(-2, 2), "taken from the logit of a token that the reply has")
     frequency_penalty: float = _option(0.0, _number(-2, 2), "taken from it for each time that it does")
     logit_bias: Mapping[int, float] = _option({}, _BIASES, 'JSON: added to these tokens\' logits, as in {"13": -100}')
-    logits_processors: Sequence[Callable[[Any, Any], Any]] = _option((), _FUNCTIONS)
+    logits_processors: Sequence[Callable[[Any, Any], Any]] = _option(
+        (), _FUNCTIONS, "functions from the tokens so far and the logits to new logits", has_flag=False
+    )
     logprobs: int | None = _option(None, _whole(0, 20), "with --json, give them, and the N likeliest tokens'")
     seed: int | None = _option(None, _whole(0, 2**64 - 1), "makes the reply repeatable")
     stop: Sequence[str | int] = _option((), Rule(_stops, list), "TEXT: end the reply at this; may be repeated")
     system: str | None = _option(None, _TEXT, "TEXT: the system message", "--system-prompt")
     raw: bool = _option(False, _SWITCH, "continue the prompt as plain text", "--ignore-chat-template")
     prompt_format: str | Path | None = _option(
-        None, Rule(_prompt_format), f"FORMAT: instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file"
+        None,
+        Rule(_prompt_format, names=PROMPT_FORMATS),
+        f"FORMAT: instead of the chat template: {', '.join(PROMPT_FORMATS)} or a Jinja file",
     )
     template_args: Mapping[str, Any] = _option({}, _DICTIONARY, "JSON: for the chat template", "--chat-template-config")
-    continue_final_message: bool = _option(False, _SWITCH)
+    continue_final_message: bool = _option(
+        False, _SWITCH, "continue the assistant's last message, and return only the new text", has_flag=False
+    )
     json_schema: Any = _option(None, Rule(_json_schema, dict), "JSON: the answer fits this schema; @FILE reads it")
     regex: str | None = _option(None, _TEXT, "PATTERN: the answer matches this")
     choices: Sequence[str] | None = _option(None, _TEXTS, "TEXT: the answer is one of these; repeat it for each")
     grammar: str | None = _option(None, _TEXT, "TEXT: the answer follows this Lark or GBNF grammar; @FILE reads it")
-    tools: Sequence[Mapping[str, Any]] = _option((), Rule(_tools))
-    tool_choice: str = _option("auto", _TEXT)
-    parallel_tool_calls: bool = _option(True, _SWITCH)
-    cache_label: str | None = _option(None, _TEXT)
-    on_progress: Report | None = _option(None, _FUNCTION)
-    cancel: threading.Event | None = _option(None, _EVENT)
+    tools: Sequence[Mapping[str, Any]] = _option(
+        (), Rule(_tools), "functions that the model may call, in OpenAI's chat form", has_flag=False
+    )
+    tool_choice: str = _option("auto", _TEXT, "auto, none, required, or a tool's name", has_flag=False)
+    parallel_tool_calls: bool = _option(True, _SWITCH, "allow several calls in one reply", has_flag=False)
+    cache_label: str | None = _option(
+        None, _TEXT, "marks this prompt's prefixes on disk for `forget_prefixes`", has_flag=False
+    )
+    on_progress: Report | None = _option(
+        None, _FUNCTION, "a function that is called with each `Progress`", has_flag=False
+    )
+    cancel: threading.Event | None = _option(
+        None, _EVENT, "a threading.Event; the reply ends once it is set", has_flag=False
+    )
     speculate: bool = _option(True, _SWITCH, "guess tokens from the context, and check several in a pass")
 
     def __post_init__(self) -> None:

@@ -66,7 +66,7 @@ class Session:
         self.close()
         self.choice = choice
         self.notes = []
-        options = self.loading | {"cache_scope": CACHE_SCOPE}
+        options: dict[str, Any] = {**self.loading, "cache_scope": CACHE_SCOPE}
         if not self.saves:  # there would be no chat whose /delete removes its prefixes
             options["disk_cache"] = 0
         try:

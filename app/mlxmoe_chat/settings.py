@@ -59,7 +59,7 @@ SPELLINGS = {
 @dataclass(frozen=True)
 class ModelChoice:
     source: str
-    widths: Mapping[str, int] = field(default_factory=dict)
+    widths: Mapping[str, Any] = field(default_factory=dict)
     is_remembered: bool = False  # from the last run, rather than named by the user
 
     @property

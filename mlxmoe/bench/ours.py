@@ -61,7 +61,8 @@ class Mlxmoe:
 
 
 def run(source: str, options: dict[str, Any], job: Job) -> Run:
-    with api.load(source, on_progress=lambda _: None, **options | {"disk_cache": 0}) as model:
+    options = options | {"disk_cache": 0}
+    with api.load(source, on_progress=lambda _: None, **options) as model:
         subject = Mlxmoe(model)
         samples = time_job(subject, job)
         if job.workload.speculate:  # afterwards, so that it changes no other figure

@@ -125,7 +125,8 @@ class _Run:
 def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) -> dict[str, Any]:
     """Options that are `given` stay as they are. The result is saved, and returned as docs/tune.md describes it."""
     options = LoadOptions.from_keywords(given)
-    with api.load(source, **given | {"tuned": False, "warm_start": False, "on_progress": report}) as model:
+    untuned: dict[str, Any] = {**given, "tuned": False, "warm_start": False, "on_progress": report}
+    with api.load(source, **untuned) as model:
         stats, plan = model.stats(), engine_of(model).runner.plan
         if stats.context_limit < LEAST_CONTEXT:
             raise OptionError(f"Tuning needs a context of {LEAST_CONTEXT} tokens or more, not {stats.context_limit}.")

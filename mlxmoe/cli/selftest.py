@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -181,7 +182,7 @@ def _placement_checks(folder: Path, backends: list[str]) -> Iterator[Result]:
     with mx.stream(mx.cpu):
         expected = np.array(model(mx.array([ids]))[0])
 
-    def error(backend: str, **placement: object) -> float:
+    def error(backend: str, **placement: Any) -> float:
         with mlxmoe.load(folder / "aligned", backend=backend, dtype="float32", warm_start=False, **placement) as loaded:
             cache = loaded.new_cache()
             logits: HostArray = np.concatenate([loaded.forward(ids[:-1], cache), loaded.forward(ids[-1:], cache)])
