@@ -1,4 +1,4 @@
-"""The only ways in which we alter MLX's and mlx-lm's code. docs/architecture.md lists their uses.
+"""The only ways in which we alter MLX's and mlx-lm's code.
 
 Each alters one model's objects. Modules and classes stay as they are for everyone else in the process.
 """

@@ -123,7 +123,7 @@ class _Run:
 
 
 def tune(source: Source, given: dict[str, Any], seconds: float, report: Report) -> dict[str, Any]:
-    """Options that are `given` stay as they are. The result is saved, and returned as docs/tune.md describes it."""
+    """Options that are `given` stay as they are. The result is saved and returned; docs/commands.md has its keys."""
     options = LoadOptions.from_keywords(given)
     untuned: dict[str, Any] = {**given, "tuned": False, "warm_start": False, "on_progress": report}
     with api.load(source, **untuned) as model:

@@ -1,4 +1,4 @@
-"""Chooses the next pass: which sequences run, and how many tokens each computes. docs/batches.md has the rules.
+"""Chooses the next pass: which sequences run, and how many tokens each computes.
 
 A step looks at the sequences that hold a cache, and at the first that waits. So a long queue does not slow it.
 """

@@ -91,6 +91,19 @@ def test_named_modules_are_in_the_repository(page):
         assert (ROOT / name).exists() or any(ROOT.glob(f"mlxmoe/**/{name}")), name
 
 
+def test_the_code_names_only_pages_that_exist():
+    sources = [ROOT / "pyproject.toml"]
+    for folder in ("mlxmoe", "app", "benchmarks", "tests"):
+        sources += (ROOT / folder).rglob("*.py")
+    missing = [
+        (str(source.relative_to(ROOT)), name)
+        for source in sources
+        for name in re.findall(r"(?<![\w/])docs/[\w-]+\.md", source.read_text("utf-8"))
+        if not (ROOT / name).exists()
+    ]
+    assert missing == []
+
+
 def test_the_readme_lists_every_page():
     listed = {ROOT / link for link in links(ROOT / "README.md")}
     assert [page.name for page in MANUAL[1:] if page not in listed] == []

@@ -70,7 +70,7 @@ def wait_for_writes(model):
 
 
 def tokens_on_disk(home):
-    """Those of each file in the disk cache, read as docs/prefixes.md lays them out."""
+    """Those of each file in the disk cache, read as docs/formats.md lays them out."""
     found = []
     for path in home.glob("prefixes/*/*/*"):
         data = path.read_bytes()
