@@ -59,7 +59,8 @@ class ModelProfile:
     kv_per_token: int
     widest_layer: int  # the most bytes of that in any one layer
     fixed_state: int  # bytes of recurrent state and sliding windows
-    window_bytes: int  # the windows' part of that
+    widest_state: int  # bytes of recurrent state in any one layer
+    window_bytes: int  # the windows' part of `fixed_state`
     recorded_width: int  # floats for each token of a pass, if the native back end replays a recording; or else 0
     window_per_token: int  # bytes that the sliding windows take for each token of a chunk
     fuses_attention: bool  # on Metal, in every layer
@@ -136,6 +137,7 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
         kv_per_token=sum(per_token) + decoded,
         widest_layer=max(per_token, default=0),
         fixed_state=fixed + window_bytes,
+        widest_state=max((cache.nbytes for cache in leaves(caches) if isinstance(cache, ArraysCache)), default=0),
         window_bytes=window_bytes,
         recorded_width=width,
         window_per_token=windows,
@@ -200,6 +202,8 @@ def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: 
     needs = _with_sequences(needs, profile)
     if backend != "mlx":
         return needs
+    if not on_gpu:  # without Metal's kernel, a recurrent layer holds its state after every token of a chunk
+        needs = replace(needs, working=needs.working + CHUNK * profile.widest_state)
     needs = _with_mlx_attention(needs, checkpoint, profile, itemsize(activations))
     return _on_mlx(needs, checkpoint, layers, activations, profile.vocabulary)
 

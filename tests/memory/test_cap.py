@@ -31,5 +31,5 @@ def test_a_random_load_stays_within_the_cap(tmp_path, kind, backend):
     )
     assert run.returncode == 0, run.stderr
     found = json.loads(run.stdout)
-    assert found["context"] < 32768  # the cap is what limits it
+    assert found["context"] < 32768  # or a load that fills it would not come near the cap
     assert [(action, peak) for action, peak in found["peaks"] if peak > found["cap"]] == []

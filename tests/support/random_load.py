@@ -18,6 +18,7 @@ from tests.support.families import DELTA, MLA, VOCABULARY
 ROOM = 60_000_000  # bytes that the cap leaves for the caches
 WIDE = dict(num_hidden_layers=8, num_attention_heads=4, num_key_value_heads=4, head_dim=256)
 MANY_EXPERTS = dict(num_experts=32, moe_intermediate_size=256)  # 50 MB
+LARGE_STATE = dict(num_hidden_layers=16, linear_num_value_heads=16, linear_key_head_dim=128, linear_value_head_dim=128)
 # For each kind of cache, a family with that cache made large and all else small, and the options to load it with.
 KINDS = {
     "plain": ("qwen3_moe", WIDE, {}),
@@ -29,11 +30,7 @@ KINDS = {
         WIDE | dict(layer_types=["sliding_attention", "full_attention"] * 4, sliding_window=128),
         {},
     ),
-    "recurrent": (
-        "qwen3_next",
-        WIDE | DELTA | dict(linear_num_value_heads=16, linear_key_head_dim=128, linear_value_head_dim=128),
-        {},
-    ),
+    "recurrent": ("qwen3_next", DELTA | LARGE_STATE, {"context": 600}),
     "latent": ("deepseek_v3", MLA | dict(num_hidden_layers=16, kv_lora_rank=1024, num_attention_heads=1), {}),
 }
 
