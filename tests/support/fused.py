@@ -42,7 +42,7 @@ class Passes:
         if not model._runner.model.decoder.can_drop_draft(cache):
             self.steps([number], right)
             return
-        self.logits += list(self._forward([number], [self._next(number, right) + WRONG], is_draft=True)[:right])
+        self.logits += list(self._forward([number], [self._next(number, right) + WRONG], is_redone=True)[:right])
         model._thread.call(cache.drop_last, len(WRONG))
 
 

@@ -110,7 +110,7 @@ class Replay:
     def _places_of(self, names: Sequence[Hashable]) -> list[int]:
         return [self._places.setdefault(name, len(self._places)) for name in names]
 
-    def _call(self, function: Callable[..., list[mx.array]], *operands: mx.array) -> list[mx.array]:
+    def _call(self, function: Callable[..., Sequence[mx.array]], *operands: mx.array) -> Sequence[mx.array]:
         return function(self._current, *operands)
 
     def _interpret(
