@@ -18,15 +18,15 @@ pytestmark = [
 
 # The most dispatches, and the longest chain. Lower them when a change earns it.
 CEILINGS = {
-    ("hybrid", "single"): (63, 55),
-    ("hybrid", "sampled"): (63, 55),
-    ("hybrid", "batch16"): (114, 68),
+    ("hybrid", "single"): (62, 54),
+    ("hybrid", "sampled"): (62, 54),
+    ("hybrid", "batch16"): (94, 63),
     ("hybrid", "draft4"): (227, 68),
-    ("hybrid", "streamed"): (74, 60),
-    ("plain", "single"): (57, 50),
-    ("gpt-oss", "single"): (73, 58),
-    ("gemma4", "single"): (100, 85),
-    ("hybrid-gguf", "single"): (71, 50),
+    ("hybrid", "streamed"): (68, 54),
+    ("plain", "single"): (56, 49),
+    ("gpt-oss", "single"): (72, 57),
+    ("gemma4", "single"): (99, 84),
+    ("hybrid-gguf", "single"): (70, 49),
 }
 
 
@@ -60,6 +60,7 @@ def test_a_step_has_half_of_mlx_lms_dispatches_and_a_shorter_chain():
     for work in ("single", "sampled"):  # even against its greedy step
         assert ours("hybrid", work)["dispatches"] <= 0.5 * theirs["dispatches"]
         assert ours("hybrid", work)["chain"] <= 0.6 * theirs["chain"]
+        assert ours("hybrid", work)["weight_bytes"] <= theirs["weight_bytes"]
 
 
 @pytest.mark.parametrize("work", ["sampled", "batch16"])
