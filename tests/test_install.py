@@ -52,20 +52,17 @@ def install_and_generate(target, olmoe, tmp_path, **environment):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_on_the_native_kernels(checkout, olmoe, tmp_path, way):
-    if way == "wheel":
-        run("uv", "build", "--python", sys.executable, cwd=checkout)  # by way of the source distribution
-    target = next(checkout.glob("dist/*.whl")) if way == "wheel" else f"git+file://{checkout}"
-    assert install_and_generate(target, olmoe, tmp_path)[0] == "native"
+def test_an_installed_copy_runs_on_the_native_kernels(checkout, olmoe, tmp_path):
+    run("uv", "build", "--python", sys.executable, cwd=checkout)  # by way of the source distribution
+    assert install_and_generate(next(checkout.glob("dist/*.whl")), olmoe, tmp_path)[0] == "native"
     assert list(tmp_path.glob("tools/mlxmoe/lib/*/site-packages/mlxmoe_chat/*.tcss"))
     assert list(tmp_path.glob("tools/mlxmoe/lib/*/site-packages/mlxmoe/kernels/metal/*.metal"))
     assert not list(tmp_path.glob("tools/mlxmoe/lib/*/site-packages/torch"))
 
 
 @pytest.mark.toolchain
-def test_without_a_compiler_it_installs_and_warns(checkout, olmoe, tmp_path):
-    backend, messages = install_and_generate(checkout, olmoe, tmp_path, CC="/no/such/compiler")
+def test_from_git_without_a_compiler_it_installs_and_warns(checkout, olmoe, tmp_path):
+    backend, messages = install_and_generate(f"git+file://{checkout}", olmoe, tmp_path, CC="/no/such/compiler")
     assert backend == "mlx"
     assert "SLOWER" in messages
 

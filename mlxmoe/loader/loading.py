@@ -24,6 +24,7 @@ from mlxmoe.formats.files import Files
 from mlxmoe.kernels.backends import start_backend
 from mlxmoe.kernels.dtypes import mlx_type
 from mlxmoe.kernels.interface import ForwardContext
+from mlxmoe.kernels.metal import check
 from mlxmoe.kv.batched import attend_by_sequence
 from mlxmoe.kv.cache import Cache
 from mlxmoe.kv.quantized import quantized
@@ -139,6 +140,8 @@ class LoadedModel:
             self.memory.finish_loading()
             if choice:
                 self._fuse(choice, decoder, length_switch(model))
+            if has_layers and load_plan.needs.on_gpu:
+                _check_sampler(activation_type(checkpoint, "mlx", dtype), report)
             mx.clear_cache()
             self._opened = opened.pop_all()
 
@@ -222,6 +225,13 @@ class LoadedModel:
 
     def close(self) -> None:
         self._opened.close()
+
+
+def _check_sampler(dtype: str, report: Report) -> None:
+    """The sampler itself falls back to sorting, but has nobody to tell."""
+    problem = check.problem([check.SAMPLER], dtype)
+    if problem:
+        report(Progress("warning", f"Sampling will sort the vocabulary, which is slower, as its kernel {problem}."))
 
 
 def _release_memory() -> None:

@@ -10,6 +10,7 @@ from mlxmoe.text.schemas import Schema, referred_to, subschemas
 
 MOST_CHARACTERS = 1_000_000  # of a constraint, or of all the tools' schemas
 MOST_OPTIONAL_PROPERTIES = 2000  # of one object; llguidance's time grows much faster than their number
+LONGEST_CONSTANT = 20_000  # characters; llguidance tokenizes all of a forced text in one step
 MOST_CHAINED_REFERENCES = 128  # definitions that each refer to the next; llguidance recurses into each
 
 
@@ -30,6 +31,9 @@ def check_shape(schema: Schema) -> None:
         count = _optional_count(part)
         if count > MOST_OPTIONAL_PROPERTIES:
             raise ValueError(f"an object has {count:,} optional properties; the limit is {MOST_OPTIONAL_PROPERTIES:,}")
+        length = _longest_constant(part)
+        if length > LONGEST_CONSTANT:
+            raise ValueError(f"a constant or a name in it has {length:,} characters; the limit is {LONGEST_CONSTANT:,}")
     if _has_long_chain(schema):
         raise ValueError(f"over {MOST_CHAINED_REFERENCES} of its definitions each refer to the next")
 
@@ -40,6 +44,15 @@ def _optional_count(schema: Schema) -> int:
     if not isinstance(properties, dict):
         return 0
     return len(properties.keys() - set(map(str, required if isinstance(required, list) else [])))
+
+
+def _longest_constant(schema: Schema) -> int:
+    """The characters of the longest value or property name that the schema itself can force."""
+    constants = [schema.get("const")]
+    for key in ("enum", "required", "properties"):
+        if isinstance(schema.get(key), list | dict):
+            constants += schema[key]
+    return max(len(each if isinstance(each, str) else as_json(each)) for each in constants)
 
 
 def _has_long_chain(root: Schema) -> bool:

@@ -45,9 +45,10 @@ def stages(model, **options):
         ({"json_schema": chain(129)}, "over 128 of its definitions"),
         ({"json_schema": {"items": {"properties": strings(2001)}}}, "2,001 optional properties"),
         ({"tools": [tool("a", True, **strings(2001))]}, "strict tool a: .*2,001 optional properties"),
+        ({"json_schema": {"items": {"enum": [1, "a" * 20_001]}}}, "a constant or a name in it has 20,001"),
         ({"grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(20_000))}, "nested too deeply"),
     ],
-    ids=["references", "properties", "a tool's properties", "rules"],
+    ids=["references", "properties", "a tool's properties", "a constant", "rules"],
 )
 def test_a_constraint_past_a_limit_is_refused_by_name(model, options, cause):
     with refuses(cause):
