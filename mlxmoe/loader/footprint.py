@@ -186,6 +186,8 @@ def measure(checkpoint: Checkpoint, profile: ModelProfile, backend: str, dtype: 
     shared += sum(math.prod(tensor.shape) * itemsize(activations) for tensor in checkpoint.tensors.values())
 
     widest = max(min(matrix.shape[-2:]) for matrix in matrices.values()) * max([4, *profile.experts_per_token.values()])
+    heads = [matrix.shape[-2] for path, matrix in matrices.items() if ".self_attn." in path]
+    widest = max([widest, *heads])  # attention may be wider than the layers around it
     per_token = 4 * (profile.recorded_width + widest // 2 if profile.recorded_width else LIVE_ACTIVATIONS * widest)
     needs = Footprint(
         shared=shared,
