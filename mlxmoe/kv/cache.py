@@ -14,7 +14,7 @@ from mlxmoe.kv.labels import Label
 from mlxmoe.kv.quantized import QuantizedCache
 from mlxmoe.kv.slab import Slab, SlabPart
 
-SNAPSHOTS = 2
+REWIND_MARKS = 2  # the most points that a cache with sliding or recurrent layers can be rewound to
 PLAIN = (KVCache, QuantizedCache, HostCache)  # they only append, along axis 2, so a length is all their history
 
 
@@ -191,7 +191,7 @@ class Cache:
         """Remember this length, which `shorten` could not otherwise come back to."""
         self.compact()
         others = [mark for mark in self._marks if mark.length < len(self.tokens)]
-        self._marks = [*others, self.mark()][-SNAPSHOTS:]
+        self._marks = [*others, self.mark()][-REWIND_MARKS:]
 
     def _is_trimmable(self) -> bool:
         # Other kinds that call themselves trimmable may already have dropped what came before.

@@ -13,7 +13,7 @@ from typing import Any
 
 from mlxmoe import pages
 from mlxmoe.errors import ContextError, OptionError
-from mlxmoe.kv.cache import SNAPSHOTS, Cache
+from mlxmoe.kv.cache import REWIND_MARKS, Cache
 from mlxmoe.kv.disk import DiskCache
 from mlxmoe.kv.keys import BLOCK, USUAL_TREE, Tree, keys_of
 from mlxmoe.kv.ledger import CacheLedger, Demand
@@ -298,7 +298,7 @@ class KVCacheManager:
         needs = self._memory.needs
         if self._has_small_snapshots:
             return max(1, min(needs.snapshot_bytes, needs.state_bytes(len(cache) + count)))
-        return max(1, cache.nbytes + count * needs.kv_per_token // (1 + SNAPSHOTS))
+        return max(1, cache.nbytes + count * needs.kv_per_token // (1 + REWIND_MARKS))
 
     def _choose_snapshots(self, due: Likelihoods, size: int, room: int) -> Likelihoods:
         """Those of the due snapshots for which there is room, once prefixes that are worth less have been evicted."""

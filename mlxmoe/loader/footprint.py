@@ -31,7 +31,7 @@ from mlxmoe.kernels.metal.blocks import buffer_bytes
 from mlxmoe.kernels.mlx_backend import GATHER_BYTES, MOST_FLOPS
 from mlxmoe.kernels.recording.steps import Unrecordable
 from mlxmoe.kv.batched import unsupported_reason
-from mlxmoe.kv.cache import SNAPSHOTS, leaves
+from mlxmoe.kv.cache import REWIND_MARKS, leaves
 from mlxmoe.kv.host import GROWTH
 from mlxmoe.kv.quantized import QuantizedCache, quantized, refusal
 from mlxmoe.memory.chunks import CHUNK, LONGEST_CHUNK
@@ -125,9 +125,9 @@ def examine(checkpoint: Checkpoint, backend: str, options: LoadOptions, may_reco
             windows += per_position
         elif hasattr(cache, "bytes_per_token"):  # one token does not show how it grows
             fixed += cache.nbytes
-            per_token.append(cache.bytes_per_token * (1 + SNAPSHOTS))
+            per_token.append(cache.bytes_per_token * (1 + REWIND_MARKS))
         else:  # an unfamiliar cache is taken to grow, and to be copied for each snapshot
-            per_token.append(per_position * (1 if type(cache) is KVCache else 1 + SNAPSHOTS))
+            per_token.append(per_position * (1 if type(cache) is KVCache else 1 + REWIND_MARKS))
     width = recorded.per_token if recorded else 0
     switch = length_switch(model)
     return ModelProfile(
@@ -214,7 +214,7 @@ def _with_sequences(needs: Footprint, profile: ModelProfile) -> Footprint:
     """With what each sequence holds beside its keys and values."""
     # A prefill keeps the state that it began with. MLX's batch also stacks the states before it writes new ones.
     copies = 1 if profile.recorded_width else 2
-    allowance = profile.fixed_state * (2 + SNAPSHOTS)
+    allowance = profile.fixed_state * (2 + REWIND_MARKS)
     last_step = GROWTH_STEP * profile.kv_per_token  # the context need not be a whole number of steps
     for_one_reply = (LOGIT_BYTES + GRAMMAR_BYTES) * profile.vocabulary
     # A cache that grows is copied a layer at a time, and MLX has two layers under way.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mlxmoe
-from mlxmoe.kv.cache import SNAPSHOTS
+from mlxmoe.kv.cache import REWIND_MARKS
 from tests.support import tiny
 from tests.support.decode_steps import decode, gpu
 from tests.support.prefixes import UNSEEDED
@@ -154,7 +154,7 @@ def test_the_plan_knows_how_the_caches_grow(published):
             model.prefill((IDS * 2)[:256], cache)
             sizes.append(cache.measure())
     grown = (sizes[1] - sizes[0]) / 256
-    assert grown <= planned <= 1.5 * (1 + SNAPSHOTS) * grown
+    assert grown <= planned <= 1.5 * (1 + REWIND_MARKS) * grown
 
 
 @pytest.mark.torch
