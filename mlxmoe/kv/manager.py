@@ -182,10 +182,11 @@ class KVCacheManager:
     def make_room(self, caches: Sequence[Cache], counts: Sequence[int]) -> CacheUsage:
         """Make room for so many more tokens in each cache. Returns what the open caches will then hold."""
         self._memory.follow_other_models()
-        demands = [Demand(cache, len(cache) + count) for cache, count in zip(caches, counts, strict=True)]
-        for cache, demand in zip(caches, demands, strict=True):
+        demands = []
+        for cache, count in zip(caches, counts, strict=True):
             self._check(cache)
-            self._check_length(cache, demand.length)
+            self._check_length(cache, len(cache) + count)
+            demands.append(Demand(cache, len(cache) + count))
         usage = self._usage_with(demands)
         is_alone = usage.tokens == demands[0].length  # one sequence may always fill its context
         if not is_alone and not self._memory.has_room(usage):

@@ -106,7 +106,7 @@ def test_a_reply_that_need_not_repeat_checks_a_draft_in_one_call(tmp_path, monke
     monkeypatch.setattr(library, "in_lockstep", lambda calls, _: pieces.append(calls) or [call() for call in calls])
     with mlxmoe.load(tiny.write_model(tmp_path, family), backend="mlx", dtype="float32") as model:
         assert_lossless(model, monkeypatch, **LENGTH, **UNSEEDED)
-    assert not pieces
+    assert all(len(calls) == 1 for calls in pieces)  # a prefill that takes snapshots is one such call
 
 
 @every_backend

@@ -68,7 +68,8 @@ def test_doctor_finds_just_what_the_stand_in_lacks(mac, capsys, monkeypatch):
     found = result_of(capsys, "doctor")
     failed = [check["name"] for check in found["checks"] if not check["passed"]]
     assert sum("IQ2_XXS in place" in name for name in failed) == 1
-    failed = [name for name in failed if not any(own in name for own in ("EXL3", "in place", "router"))]  # our kernels
+    our_kernels = "EXL3", "in place", "router", "sampling"
+    failed = [name for name in failed if not any(own in name for own in our_kernels)]
     assert failed == ["mlx: the GPU reads a mapped file without a copy"]
     assert (found["memory_pressure"], found["device"]) == ("warning", "Apple M2 Pro, GPU")
 

@@ -62,9 +62,12 @@ def test_the_plan_knows_the_size_of_the_cache(tmp_path, monkeypatch):
     layer = 2 * 2 * 64  # numbers a token
     plain, quantized = 8 * layer * 4, 8 * (layer // 2 + layer // 64 * 2 * 4)
     assert (found[None].kv_bytes, found[4].kv_bytes) == (256 * plain, 256 * quantized)
-    scores = 0 if machine.has_gpu() else 4 * 4 * 512 * 4  # four arrays of a chunk's, for each head
-    gain = (plain + scores) / (quantized + layer * 4 + scores)  # one layer is decoded at a time
-    assert found[4].context_limit == pytest.approx(found[None].context_limit * gain, rel=1e-3)
+
+    def room(bits, stored, decoded):
+        """A token also costs its id, and two of the eight layers are copied as a cache grows by its 256 tokens."""
+        return found[bits].context_limit * (stored + decoded + 64 + stored // 4) + 256 * (stored + decoded)
+
+    assert room(4, quantized, decoded=layer * 4) == pytest.approx(room(None, plain, decoded=0), rel=1e-3)
 
 
 @pytest.mark.parametrize(
