@@ -1,6 +1,6 @@
 """Prints the tables of docs/performance.md, in about ten minutes on two idle cores.
 
-The first run also makes 45 GB of models in FOLDER, for which it needs torch, llama.cpp's source in LLAMA_CPP, and
+The first run also makes 40 GB of models in FOLDER, for which it needs torch, llama.cpp's source in LLAMA_CPP, and
 llama-quantize on PATH. The rows beside llama.cpp are left out unless llama-bench and llama-batched-bench are on PATH.
 """
 
