@@ -153,6 +153,6 @@ def test_a_long_chat_meets_a_clear_error_rather_than_swap(olmoe, monkeypatch):
         with refuses("there is memory for"):
             model.prefill(LONG[:10], second)
     monkeypatch.setattr(machine, "available_memory", lambda for_gpu: low)
-    reloads._planned_with.clear()  # or so small a change would leave it the plan that it had
+    monkeypatch.setattr("mlxmoe.memory.reloads._planned_with", {})  # or so small a change would keep its last plan
     with refuses("of memory.*is available"):
         mlxmoe.load(olmoe)
