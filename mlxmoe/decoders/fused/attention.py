@@ -1,7 +1,7 @@
 """Attention in a fused step: MLX's own for each sequence, or one kernel for a batch whose caches are in a slab."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -126,40 +126,66 @@ def _attend(layer: AttentionLayer, queries: mx.array, visible: _Visible) -> mx.a
     return y
 
 
-class SlabAttention:
-    """Two scatters and one kernel for a layer, however many sequences there are."""
+def append_and_attend(
+    queries: mx.array,
+    slabs: list[mx.array],
+    rows: list[mx.array],
+    places: mx.array,
+    spans: mx.array,
+    sinks: mx.array | None,
+    is_latent: bool,
+) -> list[mx.array]:
+    """Two scatters and one kernel for a layer of a batch. Returns its result, and its slabs of keys and values.
 
-    def __init__(self, slab: Slab) -> None:
+    `rows` are the new keys and values, or none if an earlier layer has written them.
+    """
+    for slab, own in zip(slabs, rows, strict=False):
+        slab[places] = own.squeeze(2)
+    keys, values = slabs
+    return [ragged_attention(queries, keys, values, spans, sinks, is_latent), keys, values]
+
+
+class SlabAttention:
+    """Attention for a batch whose keys and values lie in a slab."""
+
+    def __init__(self, slab: Slab, step: Callable[..., list[mx.array]]) -> None:
+        """`step` is `append_and_attend`, perhaps compiled."""
         self._slab = slab
-        # Layers with the same size of window have the same places, so these are worked out once for each.
-        self._places: dict[int | None, mx.array] = {}
-        self._spans: dict[tuple[int | None, int], mx.array] = {}
+        self._step = step
+        self._rows: list[mx.array] = []  # that the next call of `attend` writes
+        # Like layers have the same places and spans, so these are worked out once for each kind.
+        self._places_and_spans: dict[tuple[int | None, int], tuple[mx.array, mx.array]] = {}
 
     def append(self, leaf: int, keys: mx.array, values: mx.array, windows: Sequence[int]) -> None:
-        slab = self._slab
-        caches = [member[leaf] for member in slab.members]
-        size = getattr(caches[0], "max_size", None)
-        for cache in caches:
+        self._rows = [keys, values]
+        size = getattr(self._slab.members[0][leaf], "max_size", None)
+        for member in self._slab.members:
+            cache = member[leaf]
             cache.offset += 1
             if size:
                 cache._idx = cache._idx % size + 1
-        if size not in self._places:
-            ends = [cache._idx if size else cache.offset for cache in caches]
-            places = [start + end - 1 for start, end in zip(slab.starts[leaf], ends, strict=True)]
-            self._places[size] = mx.array(places, mx.uint32)
-        for name, rows in ((KEYS, keys), (VALUES, values)):
-            slab.wholes[leaf, name][self._places[size]] = rows.squeeze(2)
 
     def attend(self, layer: AttentionLayer, queries: mx.array) -> mx.array:
+        wholes = self._slab.wholes
+        slabs = [wholes[layer.leaf, KEYS], wholes[layer.leaf, VALUES]]
+        places, spans = self._locate(layer)
+        y, keys, values = self._step(queries, slabs, self._rows, places, spans, layer.sinks, bool(layer.latent_size))
+        wholes[layer.leaf, KEYS] = keys
+        wholes[layer.leaf, VALUES] = values
+        self._rows = []
+        return y
+
+    def _locate(self, layer: AttentionLayer) -> tuple[mx.array, mx.array]:
+        """For each sequence: the place of its new token, and the span of places that it attends to."""
         slab = self._slab
-        leaf = layer.leaf
-        key = getattr(slab.members[0][leaf], "max_size", None), layer.window
-        if key not in self._spans:
+        size = getattr(slab.members[0][layer.leaf], "max_size", None)
+        if (size, layer.window) not in self._places_and_spans:
+            places = []
             spans = []
-            for start, member in zip(slab.starts[leaf], slab.members, strict=True):
-                end = start + member[leaf].size()
+            for start, member in zip(slab.starts[layer.leaf], slab.members, strict=True):
+                cache = member[layer.leaf]
+                end = start + cache.size()
+                places.append(start + cache._idx - 1 if size else end - 1)
                 spans.append([max(start, end - layer.window) if layer.window else start, end])
-            self._spans[key] = mx.array(spans, mx.uint32)
-        keys = slab.wholes[leaf, KEYS]
-        values = slab.wholes[leaf, VALUES]
-        return ragged_attention(queries, keys, values, self._spans[key], layer.sinks, bool(layer.latent_size))
+            self._places_and_spans[size, layer.window] = mx.array(places, mx.uint32), mx.array(spans, mx.uint32)
+        return self._places_and_spans[size, layer.window]

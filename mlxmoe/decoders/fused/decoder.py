@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxmoe.decoders.fused.attention import SeparateAttention, SlabAttention
+from mlxmoe.decoders.fused.attention import SeparateAttention, SlabAttention, append_and_attend
 from mlxmoe.decoders.fused.lowering import LOGITS, POSITIONS, TOKENS, TOKENS_PER_SEQUENCE, NextState
 from mlxmoe.decoders.fused.passes import Pass, PassShape, Row, run_mapped
 from mlxmoe.decoders.fused.program import FusedProgram, Replay
@@ -38,6 +38,7 @@ class FusedDecoder:
         self._may_compile = may_compile
         self._program = program
         self._replays: dict[Hashable, Replay] = {}
+        self._slab_step: Callable[..., list[mx.array]] = append_and_attend
 
     def forget_graphs(self) -> None:
         """Compiled graphs hold the experts' weights that they were traced with."""
@@ -77,6 +78,8 @@ class FusedDecoder:
         slab = Slab(members, entries) if entries else None
         for cache in caches:
             cache.slab = slab
+        if slab and self._may_compile():  # anew for each slab, or the graphs for all their sizes would pile up
+            self._slab_step = mx.compile(partial(append_and_attend))
         return slab
 
     def _suits_slab(self, caches: Sequence[Cache]) -> bool:
@@ -104,7 +107,7 @@ class FusedDecoder:
         is_mapped = not self._manager.is_streamed
         run_experts = partial(run_mapped, self._manager.kernels) if is_mapped else self._manager.run
         separate = SeparateAttention(members, shape)
-        attention = SlabAttention(slab) if slab and slab.starts else separate
+        attention = SlabAttention(slab, self._slab_step) if slab and slab.starts else separate
         rows = [Row(leaves, {}) for leaves in members for _ in range(shape.tokens)]
         results = iter(self._replay_for(shape, is_mapped)(Pass(shape, attention, run_experts, rows), given))
         separate.forget_attended()
