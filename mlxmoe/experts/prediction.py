@@ -33,6 +33,10 @@ class _NextBlock(NamedTuple):
     block: Any  # the module that holds the router and the experts
     ratio: mx.array | None  # undoes the norm before this layer's block, and applies the one before that block
 
+    def takes(self, x: mx.array) -> bool:
+        """False for latent experts, whose input is narrower than the block's."""
+        return self.ratio is None or self.ratio.shape[-1] == x.shape[-1]
+
     def input_for(self, x: mx.array) -> mx.array:
         """Its likely input, [1, tokens, D], given the input of this layer's experts."""
         rescaled = x if self.ratio is None else x * self.ratio
@@ -66,9 +70,10 @@ class Predictor:
 
     def after(self, number: int, x: mx.array) -> mx.array | None:
         """The experts, [..., k], that the layer after this one is likely to choose."""
-        if number not in self._following:
+        following = self._following.get(number)
+        if following is None or not following.takes(x):
             return None
-        return self._ask(number, self._following[number].input_for(x))
+        return self._ask(number, following.input_for(x))
 
     def _ask(self, number: int, x: mx.array) -> mx.array | None:
         """The experts that the block after this layer chooses for its own input `x`."""

@@ -156,3 +156,10 @@ def test_a_long_chat_meets_a_clear_error_rather_than_swap(olmoe, monkeypatch):
     monkeypatch.setattr("mlxmoe.memory.reloads._planned_with", {})  # or so small a change would keep its last plan
     with refuses("of memory.*is available"):
         mlxmoe.load(olmoe)
+
+
+@every_backend
+def test_experts_whose_input_is_narrower_than_their_routers(tmp_path, backend):
+    folder = tiny.write_model(tmp_path, "nemotron_h", moe_latent_size=32)
+    with mlxmoe.load(folder, backend=backend, dtype="float32", cache=2 * smallest_cache(folder)) as model:
+        tiny.assert_close(tiny.logits_of(model), tiny.reference_logits(folder))

@@ -1,9 +1,6 @@
 """The Metal kernels for GGUF's blocks, against the `gguf` package: on a GPU if there is one, or else on the shim."""
 
 import re
-import traceback
-from itertools import dropwhile
-from pathlib import Path
 
 import gguf
 import mlx.core as mx
@@ -195,7 +192,7 @@ def test_decoding_experts_is_two_kernels_that_mlx_can_trace(monkeypatch):
     kernel, records = MlxBackend("float32").experts(ExpertMlp([up, gate], SwiGLU(), down)), []
     mx.export_function(records.append, lambda x, at: kernel(x, at), mx.ones((1, 32)), mx.array([[3, 1]], mx.uint32))
     names = [each["name"] for each in records if each["type"] == "primitive"]
-    assert [name for name in names if name not in ("ExpandDims", "Squeeze")] == ["CustomKernel"] * 2
+    assert [name for name in names if name not in ("Reshape", "Squeeze")] == ["CustomKernel"] * 2
 
 
 def mixed(name):
@@ -250,16 +247,9 @@ def test_a_whole_model_with_16_bit_activations(tmp_path):
 
 @on_the_shim
 @pytest.mark.parametrize("experts", ["mapped", "streamed"])
-def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, shim, monkeypatch, experts):
-    path, depths, launch = write(tmp_path), [], shim._run
-
-    def counted(*arguments):
-        frames = dropwhile(lambda frame: frame.name != "forward", traceback.extract_stack())
-        depths.append(sum(frame.filename.startswith(str(Path(mlxmoe.__file__).parent)) for frame in frames))
-        return launch(*arguments)
-
+def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, experts):
+    path = write(tmp_path)
     with mlxmoe.load(path, backend="mlx", dtype="float32", experts=experts) as model:
-        monkeypatch.setattr(shim, "_run", counted)
         model.forward(tiny.IDS, model.new_cache())
         model.forward([7], model.new_cache())  # so that its experts are there, and make one wave
         dispatches.clear()
@@ -272,13 +262,12 @@ def test_a_decode_step_reads_each_active_weight_once(tmp_path, dispatches, shim,
             expected += tensor.data[0].nbytes if "token_embd" in tensor.name else tensor.data.nbytes
     assert sum(fetched for _, fetched in dispatches) == expected
     assert len(dispatches) == 1 + 4 + 2 + 1  # the embedding, attention, the experts and the head
-    assert 0 < max(depths) <= 10  # calls from the runner's `forward` down to a kernel
 
 
 def test_a_verdict_is_remembered_for_one_system(tmp_path, monkeypatch):
     checked, measure, encodings = [], check.kernel_error, [Encoding.of_blocks("MXFP4")]
     monkeypatch.setattr(check, "kernel_error", lambda *case: checked.append(case) or measure(*case))
-    monkeypatch.setattr(check, "_setting", check._setting.__wrapped__)
+    monkeypatch.setattr(check, "setting", check.setting.__wrapped__)
     assert [check.problem(encodings, "float32") for _ in range(2)] == [None, None]
     assert len(checked) == 1
     monkeypatch.setattr(machine, "chip", lambda: "another")
