@@ -26,7 +26,9 @@ def kernel(
     family = name.partition("_")[0]
     header = definitions + _read(f"{family}_shared")
     output_names = [outputs] if isinstance(outputs, str) else list(outputs)
-    return mx.fast.metal_kernel(f"mlxmoe_{name}{variant}", list(inputs), output_names, body or _read(name), header)
+    return mx.fast.metal_kernel(
+        f"mlxmoe_{name}{variant}", list(inputs), output_names, body or _read(name), header=header
+    )
 
 
 def _read(name: str) -> str:
