@@ -1,5 +1,7 @@
 """The fused step's Metal kernels against the library's layers, for every family that has the step."""
 
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -41,6 +43,9 @@ def assert_agrees(folder, dtype="float32", **options):
     fused = logits_of_every_pass(folder, fused_step="on", dtype=dtype, **options)
     if dtype == "float32":
         tiny.assert_close(fused, exact)
+    elif json.loads((folder / "config.json").read_text())["model_type"] == "phixtral":
+        # The library's layers compute most of it in float32, so the yardstick is the type's last digit.
+        assert np.median(row_errors(fused, exact)) < mx.finfo(getattr(mx, dtype)).eps / 2
     else:  # rounding gives some tokens other experts, so this is by the typical token
         rounded = logits_of_every_pass(folder, fused_step="off", dtype=dtype, **options)
         assert np.median(row_errors(fused, exact)) < 1.5 * np.median(row_errors(rounded, exact))
@@ -49,7 +54,8 @@ def assert_agrees(folder, dtype="float32", **options):
 
 @pytest.mark.parametrize(("family", "dtype"), CASES)
 def test_a_family_mapped_and_streamed(tmp_path, family, dtype):
-    folder = tiny.write_model(tmp_path, family, tiny.mixed_widths, getattr(mx, dtype))
+    seed = 1 if family == "Klear" else 0  # with 0, three experts score within 0.001 at its first step
+    folder = tiny.write_model(tmp_path, family, tiny.mixed_widths, getattr(mx, dtype), seed=seed)
     mapped = assert_agrees(folder, dtype)
     if family not in (*DENSE, "opt"):
         streamed = logits_of_every_pass(folder, fused_step="on", dtype=dtype, cache=smallest_cache(folder))
