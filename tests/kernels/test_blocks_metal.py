@@ -315,7 +315,7 @@ def test_doctor_gives_errors_and_speeds_and_renews_the_verdict(home, monkeypatch
     assert not next(selftest.block_checks(["MXFP4"])).passed
 
 
-@pytest.mark.llama_cpp
+@pytest.mark.long
 def test_a_step_of_granite(made):
     path, results = llama_cpp.real_gguf(GRANITE, "Q4_K_M", made), []
     for backend in ("native", "mlx"):

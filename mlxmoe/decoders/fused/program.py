@@ -97,7 +97,7 @@ class Replay:
             written = dict.fromkeys(name for instruction in own for name in instruction.outputs)
             inputs = [name for name in _read_by(own) if name not in written and name not in weights]
             outputs = [name for name in written if last_reads.get(name, -1) > number]
-            function = partial(self._interpret, own, inputs, outputs)
+            function: Callable[..., Sequence[mx.array]] = partial(self._interpret, own, inputs, outputs)
             if not may_compile and len(own) == 1 and weights.keys().isdisjoint(own[0].inputs):
                 # Attention, as a rule. It needs no names looked up, and here Python's time counts.
                 inputs = list(own[0].inputs)
