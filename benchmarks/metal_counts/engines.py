@@ -1,6 +1,6 @@
 """Has mlxmoe or mlx-lm do one kind of work, and returns the counts of its steps."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +20,6 @@ from mlxmoe.engine.runner import ModelRunner
 from mlxmoe.engine.speculative.costs import DraftCosts
 from mlxmoe.engine.speculative.prompt_lookup import PromptLookup
 from mlxmoe.kernels.metal import check
-from mlxmoe.options import LoadOptions
 
 TEMPERATURE, TOP_K, TOP_P = 0.7, 20, 0.95
 GUESSES = [TOKEN, TOKEN, TOKEN + 1, TOKEN + 1]  # half are wrong, so that a draft has to be taken back in part
@@ -65,8 +64,7 @@ class Counter:
 
     def ours(self, path: Path, family: Family, work: Work) -> dict[str, Any]:
         options = {"backend": "mlx", "experts": "mapped", "keep_awake": False, "on_progress": lambda _: None}
-        if "fused_step" in {option.name for option in fields(LoadOptions)}:
-            options["fused_step"] = "on"
+        options["fused_step"] = "on"  # stand-in kernels would fail the trial
         usual_share = 1.0
         if work.streams:
             expert_bytes = mlxmoe.describe(path, backend="mlx").expert_bytes
